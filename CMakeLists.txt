@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(stanchion LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
+include_directories(cpp)
+
+find_package(Threads REQUIRED)
+add_library(kernels STATIC
+  cpp/runtime/isa.cpp
+  cpp/runtime/thread_pool.cpp
+  cpp/wasserstein/wasserstein.cpp)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+# Compiled once per instruction set; cpp/runtime/isa.hpp picks one at run time.
+set(SIMD_SOURCES cpp/wasserstein/pair_simd.cpp)
+
+function(add_isa name)
+  add_library(simd_${name} OBJECT ${SIMD_SOURCES})
+  target_compile_definitions(simd_${name} PRIVATE STANCHION_ISA=${name})
+  target_compile_options(simd_${name} PRIVATE -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+endfunction()
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
+add_isa(baseline)
+if(TARGET_IS_X86_64)
+  add_isa(avx2 -mavx2 -mfma)
+  add_isa(avx512 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  # NO_EXTRAS: link-time optimisation could move code between instruction sets.
+  pybind11_add_module(_cpu NO_EXTRAS
+    cpp/bindings/module.cpp
+    cpp/bindings/wasserstein.cpp)
+  target_link_libraries(_cpu PRIVATE kernels)
+  install(TARGETS _cpu DESTINATION stanchion)
+endif()

@@ -1,0 +1,36 @@
+// Exact transport between two clouds: the part that is compiled per instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "runtime/isa.hpp"
+
+namespace stanchion::wasserstein {
+
+// `size` points of `width` coordinates, row by row.
+struct Cloud {
+  const void* points;
+  int size;
+  std::int64_t width;
+  bool is_double;
+};
+
+// `mass`, of a total of 1, goes from a point of the first cloud to a point of the second.
+struct Move {
+  std::int32_t source, target;
+  double mass;
+};
+
+template <Isa>
+struct Pair {
+  static bool is_finite(const Cloud& cloud);
+
+  static std::size_t scratch_bytes(const Cloud& a, const Cloud& b);
+
+  // W_p for p = 1 or 2, between finite clouds of one width and type. `scratch` is aligned to 64
+  // bytes. Unless null, `plan` receives a.size + b.size - 1 moves, of which some may have no mass.
+  static double distance(const Cloud& a, const Cloud& b, int p, std::byte* scratch, Move* plan);
+};
+
+}  // namespace stanchion::wasserstein

@@ -1,0 +1,1 @@
+"""Audit, repair, serve and train ML models."""

@@ -1,0 +1,12 @@
+"""The compiled kernels, for NumPy arrays and torch tensors."""
+
+from stanchion.ops._runtime import get_num_threads, instruction_set, set_num_threads
+from stanchion.ops._wasserstein import wasserstein_matrices, wasserstein_matrix
+
+__all__ = [
+    "get_num_threads",
+    "instruction_set",
+    "set_num_threads",
+    "wasserstein_matrices",
+    "wasserstein_matrix",
+]

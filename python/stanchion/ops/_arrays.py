@@ -1,0 +1,72 @@
+"""From the caller's arrays or tensors to what the CPU kernels read, and back."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = Any  # a NumPy array, a torch tensor, or what np.asarray reads
+FloatArray = NDArray[np.floating[Any]]
+
+_KERNEL_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def _is_tensor(value: object) -> bool:
+    # A tensor can exist only once torch is loaded, so there is no need to load it.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the input lives, and so where the result goes."""
+
+    device: Any = None  # a torch device, or None for NumPy
+
+    @classmethod
+    def of(cls, name: str, values: list[Array]) -> "Placement":
+        """Tensors decide it, and must share a device."""
+        devices = {v.device for v in values if type(v) is not np.ndarray and _is_tensor(v)}
+        if len(devices) > 1:
+            raise ValueError(f"{name} must be on one device, got {sorted(map(str, devices))}")
+        return cls(*devices)
+
+    @property
+    def device_type(self) -> str:
+        return "cpu" if self.device is None else str(self.device.type)
+
+    def place(self, result: NDArray[Any]) -> Array:
+        if self.device is None:
+            return result
+        return sys.modules["torch"].from_numpy(result).to(self.device)
+
+
+def as_floats(name: str, value: Array) -> FloatArray:
+    """Contiguous float32 or float64, copied only if it has to be.
+
+    Half precision becomes float32; integers and booleans become float64.
+    """
+    if type(value) is not np.ndarray:
+        value = _as_numpy(name, value)
+    array: FloatArray = value
+    if array.dtype in _KERNEL_TYPES and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    is_narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    return np.array(array, dtype=np.float32 if is_narrow else np.float64, order="C")
+
+
+def _as_numpy(name: str, value: Array) -> NDArray[Any]:
+    if _is_tensor(value):
+        # NumPy has no bfloat16 or float8.
+        is_half = value.is_floating_point() and value.element_size() < 4
+        return np.asarray((value.float() if is_half else value).numpy(force=True))
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} must have no masked entries, got {np.ma.count_masked(value)}")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from error

@@ -1,0 +1,29 @@
+"""Settings of the CPU kernels' shared runtime."""
+
+from numbers import Integral
+
+from stanchion import _cpu
+
+MAX_THREADS = 1024
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads the CPU kernels use in this process. Results do not depend on it."""
+    if not isinstance(count, Integral) or isinstance(count, bool):
+        raise TypeError(f"count must be an integer, got {count!r}")
+    if not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"count must be from 1 to {MAX_THREADS}, got {count}")
+    _cpu.set_num_threads(int(count))
+
+
+def get_num_threads() -> int:
+    """The CPU kernels' thread count: by default, the CPUs that this process may run on."""
+    return _cpu.num_threads()
+
+
+def instruction_set() -> str:
+    """The vector instructions in use: "avx512", "avx2", "sse2", "neon" or "generic".
+
+    The best that the CPU has, unless the STANCHION_SIMD environment variable names another.
+    """
+    return _cpu.instruction_set()

@@ -1,0 +1,128 @@
+"""Exact Wasserstein distances between point clouds."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion import _cpu
+from stanchion.ops import _wasserstein_reference
+from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
+from stanchion.ops._backend import Backend, choose
+
+MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
+
+# An implementation raises FloatingPointError(group, cloud) for a cloud that is not finite.
+_IMPLEMENTATIONS: dict[str, Callable[[list[list[FloatArray]], int], list[FloatArray]]] = {
+    "cpu": _cpu.wasserstein_matrices,
+    "reference": _wasserstein_reference.matrices,
+}
+
+
+def wasserstein_matrix(clouds: Iterable[Array], *, p: int = 2, backend: Backend = "auto") -> Array:
+    """Exact Wasserstein distances between all pairs of clouds, with uniform weights.
+
+    For clouds x of n points and y of m, W_p^p = min Σ P_st ‖x_s − y_t‖^p over all plans P whose
+    rows sum to 1/n and whose columns sum to 1/m. The relative error is below 1e-5 in float32 and
+    1e-9 in float64, and equal clouds are exactly 0 apart. The input is never changed.
+
+    Args:
+        clouds: K arrays or tensors of shape (n_i, d), each of at most 16,384 points.
+        p: 1 or 2.
+        backend: "auto" chooses by the input's device. A named backend runs or raises.
+
+    Returns:
+        A symmetric (K, K) array or, if the clouds are tensors, a tensor on their device without
+        gradient. It is float32 if all clouds are float32 or narrower floats, and else float64.
+
+    Example:
+        >>> wasserstein_matrix([[[0, 0], [2, 0]], [[3, 4], [5, 4]]])
+        array([[0., 5.],
+               [5., 0.]])
+    """
+    return _matrices([clouds], p, backend, lambda _: "clouds")[0]
+
+
+def wasserstein_matrices(
+    groups: Iterable[Iterable[Array]], *, p: int = 2, backend: Backend = "auto"
+) -> list[Array]:
+    """`wasserstein_matrix` of each list of clouds, with all pairs sharing the threads.
+
+    Groups may differ in size, width and type. No result depends on another group.
+    """
+    return _matrices(_as_list("groups", groups), p, backend, lambda index: f"groups[{index}]")
+
+
+class Plan(NamedTuple):
+    """`masses[k]` moves from source point `sources[k]` to target point `targets[k]`."""
+
+    sources: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    masses: NDArray[np.float64]
+
+
+def optimal_plan(source: FloatArray, target: FloatArray) -> Plan:
+    """An optimal W2 plan between two finite clouds. For this package's own use."""
+    x, y = _checked_clouds("clouds", [source, target])
+    return Plan(*_cpu.wasserstein_plan(x, y, 2))
+
+
+def _matrices(
+    groups: list[Iterable[Array]], p: int, backend: str, name_of: Callable[[int], str]
+) -> list[Array]:
+    if isinstance(p, bool) or p not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, got {p!r}")
+    lists = [_as_list(name_of(index), clouds) for index, clouds in enumerate(groups)]
+    placement = Placement.of("the clouds", [cloud for clouds in lists for cloud in clouds])
+    implementation = choose("wasserstein", _IMPLEMENTATIONS, backend, placement.device_type)
+    arrays = [_checked_clouds(name_of(index), clouds) for index, clouds in enumerate(lists)]
+    try:
+        matrices = implementation(arrays, int(p))
+    except FloatingPointError as error:
+        group, index = error.args
+        cloud = arrays[group][index]
+        row, column = np.argwhere(~np.isfinite(cloud))[0]
+        raise ValueError(
+            f"{name_of(group)}[{index}] must be finite, "
+            f"got {cloud[row, column]} at row {row}, column {column}"
+        ) from None
+
+    results = []
+    for group, (clouds, matrix) in enumerate(zip(arrays, matrices, strict=True)):
+        dtype = clouds[0].dtype if clouds else matrix.dtype
+        if matrix.max(initial=0) > np.finfo(dtype).max:
+            raise ValueError(f"{name_of(group)} lie further apart than {dtype} can hold")
+        results.append(placement.place(matrix.astype(dtype, copy=False)))
+    return results
+
+
+def _as_list(name: str, values: Iterable[Array]) -> list[Array]:
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, got {type(values).__name__}")
+    return list(values)
+
+
+def _checked_clouds(name: str, values: list[Array]) -> list[FloatArray]:
+    clouds: list[FloatArray] = []
+    for index, value in enumerate(values):
+        cloud_name = f"{name}[{index}]"
+        cloud = as_floats(cloud_name, value)
+        shape = cloud.shape
+        if cloud.size == 0:
+            raise ValueError(f"{cloud_name} must not be empty, got shape {shape}")
+        if len(shape) != 2:
+            raise ValueError(f"{cloud_name} must have shape (points, width), got {shape}")
+        if shape[0] > MAX_POINTS:
+            raise ValueError(
+                f"{cloud_name} must have at most {MAX_POINTS:,} points, got {shape[0]:,}"
+            )
+        if clouds and shape[1] != clouds[0].shape[1]:
+            raise ValueError(
+                f"{cloud_name} must have the width of {name}[0], {clouds[0].shape[1]}, "
+                f"got {shape[1]}"
+            )
+        clouds.append(cloud)
+    if len({cloud.itemsize for cloud in clouds}) > 1:
+        return [cloud.astype(np.float64, copy=False) for cloud in clouds]
+    return clouds

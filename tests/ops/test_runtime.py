@@ -1,0 +1,109 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stanchion import ops
+
+X86_SETS = ["sse2", "avx2", "avx512"]
+
+
+@pytest.fixture
+def clouds():
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=(rng.integers(20, 60), 24)).astype(np.float32) for _ in range(16)]
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    count = ops.get_num_threads()
+    yield
+    ops.set_num_threads(count)
+
+
+def run_python(source, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    env = {**os.environ, **environment}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+
+def test_any_thread_count_gives_the_same_bits(clouds):
+    results = set()
+    for count in [1, 2, 7, 3]:
+        ops.set_num_threads(count)
+        assert ops.get_num_threads() == count
+        results.add(ops.wasserstein_matrix(clouds).tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.5, TypeError)])
+def test_bad_thread_count(count, error):
+    with pytest.raises(error, match="count must be"):
+        ops.set_num_threads(count)
+
+
+def test_python_threads_may_call_at_once(clouds):
+    ops.set_num_threads(3)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(ops.wasserstein_matrix, [clouds] * 24))
+    assert {result.tobytes() for result in results} == {ops.wasserstein_matrix(clouds).tobytes()}
+
+
+def test_a_forked_child_has_a_working_pool():
+    result = run_python("""
+        import os, numpy as np
+        from stanchion import ops
+        ops.set_num_threads(3)
+        clouds = np.random.default_rng(0).normal(size=(8, 30, 4))
+        expected = ops.wasserstein_matrix(clouds)
+        if os.fork() == 0:
+            os._exit(0 if (ops.wasserstein_matrix(clouds) == expected).all() else 1)
+        print(os.wait()[1])
+    """)
+    assert result.stdout == "0\n"
+
+
+def test_ctrl_c_stops_a_long_call_and_leaves_the_pool_usable():
+    # Uninterrupted, the call would outlast the subprocess's timeout by hours. The signal comes
+    # from a Python thread, which can run only if the kernel has released the GIL.
+    result = run_python(f"""
+        import os, signal, threading, numpy as np
+        from stanchion import ops
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        clouds = np.random.default_rng(0).normal(size=(300, 3000, 2))
+        threading.Timer(0.5, os.kill, (os.getpid(), {signal.SIGINT.value})).start()
+        try:
+            ops.wasserstein_matrix(clouds)
+        except KeyboardInterrupt:
+            print(ops.wasserstein_matrix([[[0]], [[2]], [[5]]])[0])
+    """)
+    assert result.stdout == "[0. 2. 5.]\n"
+
+
+@pytest.mark.parametrize("name", X86_SETS[:-1])
+def test_kernels_pass_on_older_instruction_sets(name):
+    if ops.instruction_set() not in X86_SETS[X86_SETS.index(name) + 1 :]:
+        pytest.skip(f"this CPU has nothing newer than {name}")
+    tests = str(Path(__file__).with_name("test_wasserstein.py"))
+    result = run_python(
+        f"""
+        import pytest
+        from stanchion import ops
+        assert ops.instruction_set() == {name!r}
+        chosen = "not reference and not tensors and not pot"
+        raise SystemExit(pytest.main([{tests!r}, "-q", "-p", "no:cacheprovider", "-k", chosen]))
+        """,
+        STANCHION_SIMD=name,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_an_unknown_instruction_set_is_refused():
+    result = run_python("from stanchion import ops; ops.instruction_set()", STANCHION_SIMD="mmx")
+    assert "ValueError: STANCHION_SIMD must be one of" in result.stderr
