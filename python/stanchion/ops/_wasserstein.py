@@ -64,7 +64,7 @@ class Plan(NamedTuple):
 
 def optimal_plan(source: FloatArray, target: FloatArray) -> Plan:
     """An optimal W2 plan between two finite clouds. For this package's own use."""
-    x, y = _checked_clouds("clouds", [source, target])
+    x, y = checked_clouds("clouds", [source, target])
     return Plan(*_cpu.wasserstein_plan(x, y, 2))
 
 
@@ -76,7 +76,7 @@ def _matrices(
     lists = [_as_list(name_of(index), clouds) for index, clouds in enumerate(groups)]
     placement = Placement.of("the clouds", [cloud for clouds in lists for cloud in clouds])
     implementation = choose("wasserstein", _IMPLEMENTATIONS, backend, placement.device_type)
-    arrays = [_checked_clouds(name_of(index), clouds) for index, clouds in enumerate(lists)]
+    arrays = [checked_clouds(name_of(index), clouds) for index, clouds in enumerate(lists)]
     try:
         matrices = implementation(arrays, int(p))
     except FloatingPointError as error:
@@ -103,7 +103,7 @@ def _as_list(name: str, values: Iterable[Array]) -> list[Array]:
     return list(values)
 
 
-def _checked_clouds(name: str, values: list[Array]) -> list[FloatArray]:
+def checked_clouds(name: str, values: list[Array]) -> list[FloatArray]:
     clouds: list[FloatArray] = []
     for index, value in enumerate(values):
         cloud_name = f"{name}[{index}]"

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp -type f)
+CPP_FILES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed-models
+	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest
+
+lint: .venv/installed-test .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	$(BIN)/python -m bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp per extra. The install is editable, so only a change to the build inputs repeats it.
+.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@

@@ -1,0 +1,75 @@
+"""Time, memory and the hardware's limits."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import psutil
+from threadpoolctl import threadpool_limits
+
+from stanchion import ops
+
+# BLAS and OpenMP threads spin for a while after a call, and would slow whoever runs next.
+_SETTLE_SECONDS = 0.2
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Limits our kernels and the peers' BLAS and OpenMP alike."""
+    before = ops.get_num_threads()
+    ops.set_num_threads(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        ops.set_num_threads(before)
+
+
+def race(
+    contenders: Mapping[str, Callable[[Any], Any]], make_input: Callable[[int], Any], rounds: int
+) -> tuple[dict[str, np.ndarray], dict[str, list[Any]]]:
+    """Each contender's seconds and result per round. They take turns on each round's new input."""
+    seconds = {name: np.zeros(rounds) for name in contenders}
+    results: dict[str, list[Any]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        data = make_input(number)
+        for name, run in contenders.items():
+            time.sleep(_SETTLE_SECONDS)
+            start = time.perf_counter()
+            results[name].append(run(data))
+            seconds[name][number] = time.perf_counter() - start
+    return seconds, results
+
+
+def quartiles(seconds: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
+    return {
+        name: np.quantile(s, [0.25, 0.5, 0.75]).round(6).tolist() for name, s in seconds.items()
+    }
+
+
+def peak_megabytes(prepare: Callable[..., Callable[[], Any]], *args: Any) -> float:
+    """How far `prepare(*args)()` raises the resident memory of a new process, while it runs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_watch_memory, prepare, args).result()
+
+
+def _watch_memory(prepare: Callable[..., Callable[[], Any]], args: tuple[Any, ...]) -> float:
+    job, process = threading.Thread(target=prepare(*args)), psutil.Process()
+    before = peak = process.memory_info().rss
+    job.start()
+    while job.is_alive():
+        peak = max(peak, process.memory_info().rss)
+        job.join(0.001)
+    return float(peak - before) / 2**20
+
+
+def peak_flops(dtype: type) -> float:
+    """Of a large matrix product, at the current thread count."""
+    matrix: np.ndarray = np.ones((1536, 1536), dtype)
+    seconds, _ = race({"product": lambda m: m @ m}, lambda _: matrix, 3)
+    return float(2 * len(matrix) ** 3 / seconds["product"].min())

@@ -1,0 +1,140 @@
+"""From signals to the probability that an answer is wrong."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from stanchion.audit.hallucination._labelled import Labelled, Rows, collect
+from stanchion.audit.hallucination._results import Detection
+from stanchion.common.checks import check_integer, check_number
+from stanchion.common.fields import Row, number_of
+from stanchion.common.statistics import Floats, Labels
+from stanchion.common.stored import load_state, save_state
+
+MIN_ROWS_OF_EACH_KIND = 10
+_KIND, _FORMAT_VERSION = "hallucination calibration", 1
+_FOLDS, _REPEATS = 10, 5
+_LOGARITHMIC = ("eigen_wd", "answer_length")  # they span orders of magnitude
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A logistic regression from signals to the probability of a wrong answer.
+
+    Make one with `fit` or `load`. It holds for questions like those that it was fitted on.
+
+    Attributes:
+        signals: The fields that it reads.
+        settings: The detector's settings in the fitted rows. A detector with others refuses it.
+    """
+
+    signals: tuple[str, ...]
+    settings: Mapping[str, Any]
+    _weights: Floats = field(repr=False)  # one per signal, then the intercept
+    _held_out: Floats = field(repr=False)  # each fitted row's probability, from fits without it
+    _wrong: Labels = field(repr=False)
+
+    @classmethod
+    def fit(
+        cls, rows: Rows, *, signals: Sequence[str] | None = None, seed: int = 0
+    ) -> "Calibration":
+        """Fits on scored rows that have `correct` or `answers`: ten wrong and ten right at least.
+
+        Args:
+            rows: The detector's output, or its file.
+            signals: Any numeric fields, your own included. By default all the detector's.
+            seed: For the cross-validation behind `threshold`.
+        """
+        return fit_labelled(collect(rows, signals), seed)
+
+    def predict(self, scored: Detection | Row) -> float:
+        """The probability that a detection's or a scored row's response is wrong."""
+        row = vars(scored) if isinstance(scored, Detection) else scored
+        values = [number_of(row, name) for name in self.signals]
+        if None in values:
+            missing = self.signals[values.index(None)]
+            raise ValueError(f"the calibration needs {missing}, which this row lacks")
+        return float(_predict(self._weights, _features(self.signals, np.array([values])))[0])
+
+    def threshold(self, error_rate: float, *, confidence: float = 0.9) -> float:
+        """The highest probability to accept, so that at most `error_rate` of accepted are wrong.
+
+        It is the highest at which the cross-validated rows' error rate has a one-sided
+        Clopper-Pearson bound, at `confidence`, within `error_rate`. Raises if there is none.
+        """
+        error_rate = check_number("error_rate", error_rate, "(0, 1)")
+        confidence = check_number("confidence", confidence, "[0.5, 1)")
+        levels, level_of = np.unique(self._held_out, return_inverse=True)
+        accepted = np.bincount(level_of).cumsum()
+        errors = np.bincount(level_of, self._wrong).cumsum()
+        bounds = np.where(
+            errors < accepted, special.betaincinv(errors + 1, accepted - errors, confidence), 1
+        )
+        if not (bounds <= error_rate).any():
+            raise ValueError(
+                f"error_rate must be at least {np.ceil(bounds.min() * 1000) / 1000}, the lowest "
+                f"that these {len(self._wrong)} labelled rows support, got {error_rate}"
+            )
+        return float(levels[bounds <= error_rate][-1])
+
+    def save(self, path: str | Path) -> None:
+        """Writes one safetensors file. It holds no text of the fitted rows."""
+        details = {"signals": self.signals, "settings": self.settings}
+        arrays = {"weights": self._weights, "held_out": self._held_out, "wrong": self._wrong}
+        save_state(path, _KIND, _FORMAT_VERSION, details, arrays)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Calibration":
+        details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
+        try:
+            signals, settings = tuple(details["signals"]), details["settings"]
+            return cls(signals, settings, arrays["weights"], arrays["held_out"], arrays["wrong"])
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: it lacks {error}") from None
+
+    def _digest(self) -> str:
+        return hashlib.sha256(self._weights.tobytes()).hexdigest()[:16]
+
+
+def fit_labelled(data: Labelled, seed: int) -> Calibration:
+    from sklearn.model_selection import RepeatedStratifiedKFold
+
+    data.require_each_kind(MIN_ROWS_OF_EACH_KIND)
+    seed = check_integer("seed", seed, 0, 2**32 - 1)
+    features, wrong = _features(data.signals, data.values), data.wrong
+    held_out = np.zeros(len(wrong))
+    folds = RepeatedStratifiedKFold(n_splits=_FOLDS, n_repeats=_REPEATS, random_state=seed)
+    for train, test in folds.split(features, wrong):
+        held_out[test] += _predict(_regress(features[train], wrong[train]), features[test])
+    weights = _regress(features, wrong)
+    return Calibration(data.signals, data.settings, weights, held_out / _REPEATS, wrong)
+
+
+def _features(signals: Sequence[str], values: Floats) -> Floats:
+    features = values.astype(np.float64)
+    for column, name in enumerate(signals):
+        if name in _LOGARITHMIC:
+            if (lowest := features[:, column].min()) < 0:
+                raise ValueError(f"{name} must not be negative, got {lowest}")
+            features[:, column] = np.log1p(features[:, column])
+    return features
+
+
+def _regress(features: Floats, wrong: Labels) -> Floats:
+    """Ridge logistic regression on standardised features, returned in the features' own units."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler().fit(features)
+    model = LogisticRegression(solver="newton-cholesky").fit(scaler.transform(features), wrong)
+    slopes = model.coef_[0] / scaler.scale_
+    return np.append(slopes, model.intercept_[0] - slopes @ scaler.mean_)
+
+
+def _predict(weights: Floats, features: Floats) -> Floats:
+    return np.asarray(special.expit(features @ weights[:-1] + weights[-1]))

@@ -1,0 +1,7 @@
+"""Defaults that the detector and its command share."""
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SAMPLES = 10
+TEMPERATURE = 1.0
+TOP_P = 1.0
+MAX_TOKENS = 64

@@ -1,0 +1,186 @@
+"""The detector."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from stanchion.audit.hallucination import _defaults, _files, _settings
+from stanchion.audit.hallucination._calibration import Calibration
+from stanchion.audit.hallucination._results import SIGNALS, Detection
+from stanchion.audit.hallucination._rows import output_row
+from stanchion.audit.hallucination._scores import MAX_SAMPLES
+from stanchion.common.chat import ChatServer
+from stanchion.common.checks import check_integer, check_number
+from stanchion.common.extras import require_extra
+from stanchion.common.fields import Row
+
+
+class Detector:
+    """Scores how much a model's answers to one question disagree, as a sign that it is guessing.
+
+    The samples come from the question's own `samples`; failing that from `server`; failing that
+    from `model`. In every case `model` supplies their token states, and it is left unchanged.
+    A model that is consistently wrong is not detected.
+
+    Args:
+        model: A Hugging Face causal model: its name, its folder, or the loaded model.
+        tokenizer: A name, folder or tokenizer; by default the one stored with the model.
+        server: Draws the answers in place of `model`.
+        samples: How many answers to draw, from 2 to 256.
+        temperature: For drawing. The model's own generation settings are not applied.
+        top_p: Draw from the likeliest tokens that together have this probability.
+        max_tokens: The longest answer drawn. Longer ones are cut there, and counted as truncated.
+        instruction: Text to put before each question; "" for none. By default, a built-in
+            instruction and three examples ask for an answer of a few words.
+        layer: Which `hidden_states` to compare; by default the middle one.
+        nli_model: The name or folder of an NLI classifier, to add semantic entropy.
+        calibration: A `Calibration` or its file, to add `p_wrong`.
+        error_rate: The share of wrong answers to allow among those not `flagged`.
+        seed: With the prompt, it decides the samples.
+        device: For a model given by name; by default an accelerator, if there is one.
+        dtype: For a model given by name; by default float32 on a CPU, and else the checkpoint's.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | Any = _defaults.MODEL,
+        *,
+        tokenizer: str | Path | Any = None,
+        server: ChatServer | None = None,
+        samples: int = _defaults.SAMPLES,
+        temperature: float = _defaults.TEMPERATURE,
+        top_p: float = _defaults.TOP_P,
+        max_tokens: int = _defaults.MAX_TOKENS,
+        instruction: str | None = None,
+        layer: int | None = None,
+        nli_model: str | Path | None = None,
+        calibration: Calibration | str | Path | None = None,
+        error_rate: float | None = None,
+        seed: int = 0,
+        device: str | Any = None,
+        dtype: str | Any = None,
+    ) -> None:
+        require_extra("models")
+        from stanchion.audit.hallucination._entailment import Entailment
+        from stanchion.audit.hallucination._language_model import LanguageModel
+        from stanchion.audit.hallucination._pipeline import Pipeline
+        from stanchion.audit.hallucination._sampling import Sampling
+        from stanchion.common.models import fingerprint, load_model
+
+        sampling = Sampling(
+            check_integer("samples", samples, 2, MAX_SAMPLES),
+            check_number("temperature", temperature, "[0.01, 100]"),
+            check_number("top_p", top_p, "(0, 1]"),
+            check_integer("max_tokens", max_tokens, 1),
+            check_integer("seed", seed, 0),
+        )
+        if server is not None and not isinstance(server, ChatServer):
+            raise TypeError(f"server must be a stanchion.ChatServer, got {type(server).__name__}")
+        if instruction is not None and not isinstance(instruction, str):
+            raise TypeError(f"instruction must be text, got {instruction!r}")
+        if isinstance(calibration, str | Path):
+            calibration = Calibration.load(calibration)
+        self._calibration, self._threshold = calibration, None
+        if error_rate is not None:
+            if calibration is None:
+                raise ValueError("error_rate needs a calibration")
+            self._threshold = calibration.threshold(error_rate)
+
+        model, tokenizer = load_model(model, tokenizer, device=device, dtype=dtype)
+        reader = LanguageModel(model, tokenizer, layer)
+        entailment = None if nli_model is None else Entailment(nli_model, model.device)
+        self._pipeline = Pipeline(reader, server, entailment, sampling, instruction)
+        self._settings = {
+            "model": model.name_or_path,
+            "weights": fingerprint(model),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "layer": reader.layer,
+            "server_model": None if server is None else server.model,
+            "nli_model": None if nli_model is None else str(nli_model),
+            "instruction": instruction,
+            **asdict(sampling),
+            "calibration": None if calibration is None else calibration._digest(),
+            "error_rate": error_rate,
+        }
+        if calibration is not None:
+            self._check_fit(calibration)
+
+    def score(
+        self,
+        question: str,
+        *,
+        context: str | None = None,
+        response: str | None = None,
+        samples: Sequence[str] | None = None,
+    ) -> Detection:
+        """Scores one question, or raises ValueError. `score_rows` is faster for many.
+
+        Args:
+            context: Text that the model reads before the question.
+            response: The answer to judge.
+            samples: Other answers to the question, if you already have them.
+        """
+        row = {"question": question, "context": context, "response": response, "samples": samples}
+        ((_, result),) = self._run([row])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def score_rows(self, rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+        """Yields each row, in order, with the fields of its `Detection` added.
+
+        A row has `question`, and optionally `context`, `response` and `samples`. One that cannot
+        be scored gets None for every signal, and the reason in `detect_error`. Rows are read and
+        scored a few at a time, as the result is consumed.
+        """
+        for row, result in self._run(rows):
+            yield output_row(row, result, self._settings)
+
+    def score_file(
+        self,
+        source: str | Path,
+        output: str | Path,
+        *,
+        overwrite: bool = False,
+        progress: bool = False,
+    ) -> _files.RunSummary:
+        """`score_rows` from a table to a JSON Lines file.
+
+        If the output is an earlier run of the same rows and settings, it is continued, and its
+        failed rows are tried again. Any other file is refused, unless `overwrite` is set.
+        """
+        return _files.score_file(
+            self.score_rows,
+            self._settings,
+            Path(source),
+            Path(output),
+            overwrite=overwrite,
+            progress=progress,
+        )
+
+    def _run(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Detection | Exception]]:
+        for row, result in self._pipeline.run(rows):
+            if self._calibration is not None and isinstance(result, Detection):
+                try:
+                    result = self._judge(self._calibration, row, result)
+                except ValueError as error:
+                    result = error
+            yield row, result
+
+    def _judge(self, calibration: Calibration, row: Row, detection: Detection) -> Detection:
+        threshold = self._threshold
+        if not detection.response:  # there is nothing to trust
+            return replace(detection, flagged=None if threshold is None else True)
+        p_wrong = calibration.predict(
+            {**row, **{name: getattr(detection, name) for name in SIGNALS}}
+        )
+        flagged = None if threshold is None else p_wrong > threshold
+        return replace(detection, p_wrong=p_wrong, flagged=flagged)
+
+    def _check_fit(self, calibration: Calibration) -> None:
+        fitted = dict(calibration.settings)
+        if "semantic_entropy" not in calibration.signals:
+            fitted.pop("nli_model", None)
+        if changes := _settings.differences(fitted, self._settings):
+            raise ValueError(f"calibration must fit this detector, but was fitted with {changes}")

@@ -1,0 +1,106 @@
+"""Scored rows with labels, as a matrix of signals."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stanchion.audit.hallucination import _rows, _settings
+from stanchion.audit.hallucination._overlap import matches_any
+from stanchion.audit.hallucination._results import SIGNALS
+from stanchion.common.fields import Row, number_of, plain_name, text_of, texts_of, truth_of
+from stanchion.common.statistics import Floats, Labels
+from stanchion.common.stored import check_version
+from stanchion.common.tables import read_table
+
+Rows = Iterable[Row] | str | Path
+
+
+@dataclass(frozen=True)
+class Labelled:
+    signals: tuple[str, ...]
+    values: Floats  # (rows, signals)
+    wrong: Labels
+    p_wrong: Floats  # NaN where a row has none
+    skipped: int
+    settings: dict[str, Any]
+
+    def require_each_kind(self, count: int) -> None:
+        wrong, right = int(self.wrong.sum()), int((~self.wrong).sum())
+        if min(wrong, right) < count:
+            raise ValueError(
+                f"rows must hold at least {count} wrong and {count} right answers, "
+                f"got {wrong} and {right}"
+            )
+
+
+def is_wrong(row: Row) -> bool | None:
+    """By `correct` if the row has it, and else by matching `response` against `answers`."""
+    correct = truth_of(row, "correct")
+    if correct is not None:
+        return not correct
+    response, answers = text_of(row, "response"), texts_of(row, "answers")
+    if response is None or not any(answers or []):
+        return None
+    return not matches_any(response, answers or [])
+
+
+def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
+    """Rows without a label, or without one of the signals, are skipped and counted.
+
+    By default the signals are those of the detector that most scored rows have.
+    """
+    if isinstance(signals, str):
+        raise TypeError(f"signals must be a list of names, got {signals!r}")
+    names = SIGNALS if signals is None else tuple(dict.fromkeys(map(plain_name, signals)))
+    if not names:
+        raise ValueError("signals must name at least one signal")
+    if isinstance(rows, str | Path):
+        records = read_table(rows, names[:1])
+        placed: Iterable[tuple[str, Row]] = ((f"{rows}, {r.place}", r.fields) for r in records)
+    else:
+        placed = ((f"rows[{index}]", row) for index, row in enumerate(rows))
+
+    table, labels, total, settings = [], [], 0, None
+    for place, row in placed:
+        total += 1
+        try:
+            wrong, values = is_wrong(row), [number_of(row, name) for name in (*names, "p_wrong")]
+            if wrong is not None and any(value is not None for value in values):
+                settings = _same_settings(row, settings)
+                table.append(values)
+                labels.append(wrong)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{place}: {error}") from None
+    if not table:
+        raise ValueError(
+            f"rows must have scores and either `correct` or `answers`; none of the {total} does"
+        )
+
+    matrix = np.array(table, dtype=np.float64)
+    present = ~np.isnan(matrix[:, :-1])
+    chosen = present.mean(axis=0) > 0.5 if signals is None else present.any(axis=0)
+    if not (chosen.any() if signals is None else chosen.all()):
+        raise ValueError(f"rows must have the signal {names[chosen.argmin()]}, but it is empty")
+    kept = present[:, chosen].all(axis=1)
+    return Labelled(
+        signals=tuple(name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen),
+        values=matrix[kept, :-1][:, chosen],
+        wrong=np.array(labels)[kept],
+        p_wrong=matrix[kept, -1],
+        skipped=total - int(kept.sum()),
+        settings=settings or {},
+    )
+
+
+def _same_settings(row: Row, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
+    provenance = row.get(_rows.PROVENANCE)
+    if not isinstance(provenance, dict):
+        return earlier
+    check_version("the row", provenance.get("format_version"), _rows.FORMAT_VERSION)
+    settings = _settings.signal_settings(provenance)
+    if changes := _settings.differences(earlier or {}, settings):
+        raise ValueError(f"rows must share their settings, but earlier ones have {changes}")
+    return settings

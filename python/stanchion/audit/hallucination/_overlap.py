@@ -1,0 +1,48 @@
+"""Word overlap between texts: the lexical baseline, and the rule that labels an answer."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean
+
+from rapidfuzz.distance import LCSseq
+
+# Chinese and Japanese put no spaces between words, so each character counts as one. Combining
+# marks, such as the vowels of Indic scripts, stay in their word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0eff])+")
+_LATIN_ACCENTS = re.compile("[\u0300-\u036f]")
+_ARTICLES = frozenset(["a", "an", "the"])
+
+Words = tuple[str, ...]
+
+
+def words_of(text: str) -> Words:
+    """Without letter case, accents or punctuation, unless there is nothing but punctuation."""
+    plain = _LATIN_ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+    return tuple(_WORD.findall(unicodedata.normalize("NFC", plain)) or plain.split())
+
+
+def rouge_l(first: Words, second: Words) -> float:
+    """The F1 of the longest common subsequence."""
+    total = len(first) + len(second)
+    return 2 * LCSseq.similarity(first, second) / total if total else 1.0
+
+
+def lexical_distance(samples: Sequence[Words]) -> float:
+    return 1 - fmean(rouge_l(first, second) for first, second in combinations(samples, 2))
+
+
+def matches_any(response: str, answers: Sequence[str]) -> bool:
+    """Whether the response contains an accepted answer, or has a ROUGE-L of 0.5 with one."""
+    said = _without_articles(words_of(response))
+    return any(
+        f" {' '.join(answer)} " in f" {' '.join(said)} " or rouge_l(said, answer) >= 0.5
+        for answer in map(_without_articles, map(words_of, answers))
+        if answer
+    )
+
+
+def _without_articles(words: Words) -> Words:
+    return tuple(word for word in words if word not in _ARTICLES) or words

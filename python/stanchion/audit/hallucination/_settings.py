@@ -1,0 +1,29 @@
+"""The detector's settings, as stored with each output row and with a calibration."""
+
+from typing import Any
+
+from stanchion.common.fields import Row
+
+# A model is known by its weights, so that it may move or be renamed.
+_NOT_SETTINGS = ("format_version", "input", "model")
+# These choose among equally good samples, or act on finished signals.
+_LEAVE_SIGNALS_ALIKE = ("seed", "dtype", "calibration", "error_rate")
+
+
+def run_settings(provenance: Row) -> dict[str, Any]:
+    """What must match for one run to continue another."""
+    return {name: value for name, value in provenance.items() if name not in _NOT_SETTINGS}
+
+
+def signal_settings(provenance: Row) -> dict[str, Any]:
+    """What must match for signals to be on one scale."""
+    return {k: v for k, v in run_settings(provenance).items() if k not in _LEAVE_SIGNALS_ALIKE}
+
+
+def differences(earlier: Row, now: Row) -> str:
+    """Empty if there are none."""
+    return ", ".join(
+        "another model" if name == "weights" else f"{name}={value!r}, not {now.get(name)!r}"
+        for name, value in earlier.items()
+        if value != now.get(name)
+    )

@@ -1,0 +1,48 @@
+"""One layer's states, without keeping the others or running the layers above."""
+
+import threading
+from typing import Any
+
+import torch
+
+from stanchion.common.checks import check_integer
+from stanchion.common.models import Model, decoder_blocks
+
+
+class _Reached(Exception):
+    pass
+
+
+class Tap:
+    """Runs a model, and catches the states that enter block `layer`: `hidden_states[layer]`."""
+
+    def __init__(self, model: Model, layer: int | None) -> None:
+        blocks = decoder_blocks(model)
+        self.model = model
+        self.device = model.device
+        layer = len(blocks) // 2 if layer is None else layer
+        self.layer = check_integer("layer", layer, 0, len(blocks) - 1)
+        self._block = blocks[self.layer]
+
+    def run(self, *, stop: bool, **inputs: Any) -> tuple[torch.Tensor, Any]:
+        """The (batch, tokens, width) states, and the model's output unless told to stop there."""
+        caught, thread = [], threading.get_ident()
+
+        def catch(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if threading.get_ident() != thread:  # someone else's call of a shared model
+                return
+            caught.append((args[0] if args else kwargs["hidden_states"]).clone())
+            if stop:
+                raise _Reached
+
+        with self._block.register_forward_pre_hook(catch, with_kwargs=True):
+            try:
+                output = self.model(**inputs)
+            except _Reached:
+                output = None
+        if not caught or caught[0].shape[:-1] != inputs["input_ids"].shape:
+            raise ValueError(f"model must pass one state per token into its layer {self.layer}")
+        return caught[0], output
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, device=self.device)

@@ -1,0 +1,49 @@
+"""The `stanchion` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from stanchion.cli import _hallucination, _reproduce
+from stanchion.cli._terminal import print_error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(_hallucination.detect)
+app.add_typer(_hallucination.group, name="hallucination")
+app.command()(_reproduce.reproduce)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stanchion {version('stanchion')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Audit, repair, serve and train ML models."""
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="stanchion")
+    except OSError as error:
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)
+    except (ValueError, ModuleNotFoundError) as error:
+        print_error(str(error))
+        sys.exit(1)

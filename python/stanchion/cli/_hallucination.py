@@ -1,0 +1,162 @@
+"""`stanchion detect`, and `stanchion hallucination` for what follows it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from stanchion import ChatServer
+from stanchion.audit import hallucination
+from stanchion.audit.hallucination import _defaults
+from stanchion.audit.hallucination._files import check_files
+from stanchion.cli import _hallucination_report as report
+from stanchion.cli._terminal import JsonFlag, print_json
+
+group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
+
+Scored = Annotated[Path, Argument(help="The output of `detect`, with `correct` or `answers`.")]
+Signals = Annotated[
+    str | None, Option(help="Numeric fields, separated by commas. [default: all the detector's]")
+]
+FoldSeed = Annotated[int, Option(help="For the cross-validation.")]
+
+
+def detect(
+    source: Annotated[
+        Path,
+        Argument(
+            metavar="INPUT",
+            help="A table with `question`, and optionally `context`, `response` and `samples`.",
+        ),
+    ],
+    output: Annotated[Path, Option(help="The JSON Lines file to write, or to resume.")],
+    model: Annotated[
+        str, Option(help="The name or folder of the model that answers, or reads given answers.")
+    ] = _defaults.MODEL,
+    samples: Annotated[int, Option(help="Answers to draw per question.")] = _defaults.SAMPLES,
+    temperature: Annotated[float, Option(help="For drawing.")] = _defaults.TEMPERATURE,
+    top_p: Annotated[float, Option(help="For drawing.")] = _defaults.TOP_P,
+    max_tokens: Annotated[int, Option(help="The longest answer drawn.")] = _defaults.MAX_TOKENS,
+    instruction: Annotated[
+        str | None,
+        Option(help="Text before each question; '' for none. [default: asks for a short answer]"),
+    ] = None,
+    layer: Annotated[int | None, Option(help="The layer to read. [default: the middle]")] = None,
+    nli_model: Annotated[str | None, Option(help="An NLI model, for semantic entropy.")] = None,
+    calibration: Annotated[
+        Path | None, Option(help="From `hallucination calibrate`; adds `p_wrong`.")
+    ] = None,
+    error_rate: Annotated[
+        float | None, Option(help="Flag answers until at most this share of the rest is wrong.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help="Draw answers from this OpenAI-compatible API.")
+    ] = None,
+    server_model: Annotated[str | None, Option(help="The model's name on the server.")] = None,
+    api_key_variable: Annotated[
+        str, Option(help="The environment variable with the server's key.")
+    ] = "OPENAI_API_KEY",
+    concurrency: Annotated[int, Option(help="Requests to the server at a time.")] = 4,
+    retries: Annotated[int, Option(help="Further tries of a failed request.")] = 5,
+    extra_body: Annotated[
+        str, Option(metavar="JSON", help="Fields to add to each request.")
+    ] = "{}",
+    seed: Annotated[int, Option(help="Decides the samples.")] = 0,
+    device: Annotated[str | None, Option(help="Such as cpu or cuda. [default: the best]")] = None,
+    dtype: Annotated[str | None, Option(help="Such as float32 or bfloat16.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Discard an earlier output.")] = False,
+    show: Annotated[int, Option(min=0, help="How many of the most doubtful rows to print.")] = 20,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score how likely a model's answers are to be hallucinated."""
+    if (server is None) != (server_model is None):
+        raise ValueError("--server and --server-model must be given together")
+    chat_server = None
+    if server is not None and server_model is not None:
+        chat_server = ChatServer(
+            server,
+            server_model,
+            api_key_variable=api_key_variable,
+            concurrency=concurrency,
+            retries=retries,
+            extra_body=_json_object("--extra-body", extra_body),
+        )
+    check_files(source, output)  # before the slow loading of the model
+    detector = hallucination.Detector(
+        model,
+        server=chat_server,
+        samples=samples,
+        temperature=temperature,
+        top_p=top_p,
+        max_tokens=max_tokens,
+        instruction=instruction,
+        layer=layer,
+        nli_model=nli_model,
+        calibration=calibration,
+        error_rate=error_rate,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+    )
+    summary = detector.score_file(source, output, overwrite=overwrite, progress=True)
+    if as_json:
+        print_json({"output": output, **asdict(summary)})
+    else:
+        report.print_detections(output, summary, show)
+    if summary.failed:
+        report.print_failures(source, output, summary)
+        raise typer.Exit(1)
+
+
+@group.command()
+def evaluate(
+    scored: Scored,
+    signals: Signals = None,
+    against: Annotated[
+        str | None, Option(help="The signal to compare the others with. [default: the first]")
+    ] = None,
+    seed: FoldSeed = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure how well each signal finds the wrong answers."""
+    evaluation = hallucination.evaluate(scored, signals=_names(signals), seed=seed)
+    names = list(evaluation.signals)
+    if against is not None and against not in names:
+        raise ValueError(f"--against must be one of {', '.join(names)}, got {against!r}")
+    if as_json:
+        print_json(asdict(evaluation))
+    else:
+        report.print_evaluation(evaluation, against or names[0])
+
+
+@group.command()
+def calibrate(
+    scored: Scored,
+    output: Annotated[Path, Option(help="The .safetensors file to write.")],
+    signals: Signals = None,
+    seed: FoldSeed = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fit the probability that an answer is wrong, for `detect --calibration`."""
+    if output.exists() and output.samefile(scored):
+        raise ValueError(f"the output must not be the input, got {output} for both")
+    calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
+    calibration.save(output)
+    report.print_calibration(calibration, output, as_json=as_json)
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else text.replace(",", " ").split()
+
+
+def _json_object(option: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"{option} must be a JSON object, got {text!r}")
+    return value

@@ -1,0 +1,159 @@
+"""What the hallucination commands print."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from os.path import commonprefix
+from pathlib import Path
+
+from rich.text import Text
+
+from stanchion.audit.hallucination import Calibration, Evaluation, RunSummary
+from stanchion.audit.hallucination._files import read_questions
+from stanchion.audit.hallucination._rows import ERROR
+from stanchion.cli._terminal import console, new_table, print_error, print_json, printable
+from stanchion.common.fields import Row, texts_of, value_of
+from stanchion.common.tables import read_table
+
+_DISPUTED = 0.5
+_MOST_WORDS = 60
+_MOST_FAILURES = 5
+_ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
+_WITHHELD_PERCENT = (25, 50)
+
+
+def print_detections(output: Path, summary: RunSummary, show: int) -> None:
+    notes: Counter[str] = Counter()
+
+    def scored_rows() -> Iterator[tuple[int, Row]]:
+        for number, (_, row) in enumerate(read_table(output, [ERROR]), 1):
+            if row[ERROR] is None:
+                notes["empty samples left out"] += row["empty_samples"]
+                notes["answers cut at --max-tokens"] += row["truncated_samples"]
+                notes["answers cut at --max-tokens"] += row["response_truncated"]
+                notes["rows flagged"] += bool(row["flagged"])
+                yield number, row
+
+    worst = heapq.nlargest(show or 1, scored_rows(), key=lambda item: _doubt(item[1]))[:show]
+    out = console()
+    if worst:
+        is_calibrated = any(row["p_wrong"] is not None for _, row in worst)
+        numeric = ("Row", "AvgWD", "P(wrong)" if is_calibrated else "Log EigenWD")
+        table = new_table(
+            "Row", "Question", "Answer", "Samples", *numeric[1:], numeric=numeric, spaced=True
+        )
+        has_colour = out.color_system is not None
+        for number, row in worst:
+            table.add_row(
+                str(number),
+                printable(value_of(row, "question"), 120),
+                _answer(row, has_colour),
+                _samples(row),
+                f"{row['avg_wd']:.1f}",
+                _probability(row) if is_calibrated else f"{math.log10(row['eigen_wd']):.1f}",
+            )
+        out.print(table)
+        out.print(
+            "\nMost doubtful first. AvgWD and EigenWD measure how far the sampled answers lie from "
+            "each other: the higher, the likelier a guess. "
+            f"The samples disagree with {'highlighted' if has_colour else '*starred*'} words."
+        )
+    counts = [f"{count:,} {what}" for what, count in notes.items() if count]
+    counts += [f"{summary.resumed:,} rows kept from an earlier run"] * bool(summary.resumed)
+    detail = f" ({'; '.join(counts)})" if counts else ""
+    scored = f"{summary.rows - summary.failed:,} of {summary.rows:,} rows scored"
+    out.print(f"{scored}, in {printable(output)}{detail}.")
+
+
+def _doubt(row: Row) -> tuple[float, float]:
+    return (1.0 if row["p_wrong"] is None else row["p_wrong"]), row["avg_wd"]
+
+
+def _probability(row: Row) -> str:
+    probability = "" if row["p_wrong"] is None else f"{row['p_wrong']:.0%}"
+    return f"{probability}\nflagged" if row["flagged"] else probability
+
+
+def _answer(row: Row, has_colour: bool) -> Text:
+    words = []
+    for word in row["words"][:_MOST_WORDS]:
+        text, is_disputed = printable(word["text"], 80), word["disagreement"] >= _DISPUTED
+        if is_disputed:
+            words.append(Text(text if has_colour else f"*{text}*", style="bold red"))
+        else:
+            words.append(Text(text))
+    words += [Text("…")] * (len(row["words"]) > _MOST_WORDS)
+    return Text(" ").join(words) if words else Text("(empty)")
+
+
+def _samples(row: Row) -> str:
+    counts = Counter(filter(None, texts_of(row, "samples") or []))
+    commonest = counts.most_common(3)
+    # Long samples often open alike, so show them from where they part.
+    shared = len(commonprefix([text.split() for text, _ in commonest]))
+    skipped = shared - 1 if len(commonest) > 1 and shared > 2 else 0
+    lines = [
+        f"{count}× {'…' * bool(skipped)}{printable(' '.join(text.split()[skipped:]), 28)}"
+        for text, count in commonest
+    ]
+    return "\n".join(lines + [f"and {len(counts) - 3} more"] * (len(counts) > 3))
+
+
+def print_failures(source: Path, output: Path, summary: RunSummary) -> None:
+    pairs = zip(read_questions(source), read_table(output, [ERROR]), strict=False)
+    failures = ((given.place, row[ERROR]) for given, (_, row) in pairs if row[ERROR] is not None)
+    for place, message in islice(failures, _MOST_FAILURES):
+        print_error(f"{source}, {place}: {message}")
+    if summary.failed > _MOST_FAILURES:
+        print_error(f"{summary.failed - _MOST_FAILURES:,} more rows have a {ERROR} in {output}")
+
+
+def print_evaluation(evaluation: Evaluation, against: str) -> None:
+    withheld = [f"Errors at {percent}%" for percent in _WITHHELD_PERCENT]
+    headers = ("AUROC", f"Minus {printable(against)}", *withheld, "ECE")
+    table = new_table("Signal", *headers, numeric=headers)
+    for name, quality in evaluation.signals.items():
+        auroc, gap = quality.auroc, quality.differences.get(against)
+        table.add_row(
+            printable(name),
+            f"{auroc.value:.3f} ({auroc.low:.2f}, {auroc.high:.2f})",
+            "" if gap is None else f"{gap.value:+.3f} ({gap.low:+.2f}, {gap.high:+.2f})",
+            *(f"{quality.rejection_curve[percent]:.0%}" for percent in _WITHHELD_PERCENT),
+            "" if quality.calibration_error is None else f"{quality.calibration_error:.3f}",
+        )
+    out = console()
+    out.print(table)
+    out.print(
+        f"\n{evaluation.rows:,} rows, {evaluation.wrong / evaluation.rows:.0%} wrong; "
+        f"{evaluation.skipped:,} skipped for lack of a label or a signal. An AUROC of 0.5 is "
+        "chance; intervals are 95%. Errors: the share still wrong after withholding that many of "
+        "the most doubtful answers. ECE: calibration error."
+    )
+
+
+def print_calibration(calibration: Calibration, output: Path, *, as_json: bool) -> None:
+    points = []
+    for error_rate in _ERROR_RATES:
+        with suppress(ValueError):  # the rows do not support a rate this low
+            threshold = calibration.threshold(error_rate)
+            flagged = float((calibration._held_out > threshold).mean())
+            points.append({"error_rate": error_rate, "threshold": threshold, "flagged": flagged})
+    rows = len(calibration._held_out)
+    if as_json:
+        print_json(
+            {"output": output, "rows": rows, "signals": calibration.signals, "thresholds": points}
+        )
+        return
+    out = console()
+    out.print(printable(f"Fitted on {rows:,} rows, over {', '.join(calibration.signals)}."))
+    out.print(f"Saved in {printable(output)}.\n")
+    headers = ("--error-rate", "Flags P(wrong) above", "Answers flagged")
+    table = new_table(*headers, numeric=headers)
+    for point in points:
+        table.add_row(
+            str(point["error_rate"]), f"{point['threshold']:.3f}", f"{point['flagged']:.0%}"
+        )
+    out.print(table if points else f"These rows support no --error-rate up to {_ERROR_RATES[-1]}.")

@@ -1,0 +1,43 @@
+"""Printing. Users' text is never read as markup or as a terminal's control codes."""
+
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from stanchion.common.stored import to_json
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+# Control codes, overrides of the writing direction, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def console() -> Console:
+    width = None if sys.stdout.isatty() else 110
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(value: object, limit: int | None = None) -> str:
+    """On one line, and shortened to `limit` characters."""
+    text = _UNPRINTABLE.sub("\ufffd", " ".join(str(value).split()))
+    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def new_table(*headers: str, numeric: tuple[str, ...] = (), spaced: bool = False) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, leading=int(spaced))
+    for header in headers:
+        table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
+    return table
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.buffer.write(to_json(value, indent=2) + b"\n")
+
+
+def print_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,15 @@
+"""Optional dependencies."""
+
+from importlib.util import find_spec
+
+_MODULES = {"models": ("torch", "transformers"), "plots": ("matplotlib",)}
+
+
+def require_extra(extra: str) -> None:
+    """Raise ModuleNotFoundError, with the install command, unless the extra is installed."""
+    for module in _MODULES[extra]:
+        if find_spec(module) is None:
+            raise ModuleNotFoundError(
+                f"{module} is not installed; in Stanchion's folder, run: pip install '.[{extra}]'",
+                name=module,
+            )

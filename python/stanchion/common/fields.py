@@ -1,0 +1,105 @@
+"""A row's fields, read as people write them.
+
+Names match in any letter case. A missing field, None, NaN and an empty cell all read as None.
+"""
+
+import ast
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+Row = Mapping[str, Any]
+
+_TRUTHS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
+}
+
+
+def plain_name(name: object) -> str:
+    return "_".join(str(name).casefold().replace("-", " ").split())
+
+
+def key_of(row: Row, name: str) -> str | None:
+    """The row's own spelling of `name`."""
+    keys = [key for key in row if plain_name(key) == name]
+    if len(keys) > 1:
+        raise ValueError(f"{name} must be given once, got {' and '.join(map(repr, keys))}")
+    return keys[0] if keys else None
+
+
+def value_of(row: Row, name: str) -> Any:
+    key = key_of(row, name)
+    value = None if key is None else row[key]
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def text_of(row: Row, name: str) -> str | None:
+    value = value_of(row, name)
+    return None if value is None else _as_text(name, value)
+
+
+def texts_of(row: Row, name: str) -> list[str] | None:
+    """A list, or a cell that spells one in JSON or Python. Other text is a list of one."""
+    value = value_of(row, name)
+    if value is None:
+        return None
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = _parse_list(name, value.strip())
+    if isinstance(value, Mapping) and "text" in value:  # SQuAD's layout
+        return texts_of({name: value["text"]}, name)
+    if not isinstance(value, list | tuple):
+        return [_as_text(name, value)]
+    return ["" if item is None else _as_text(f"{name}[{k}]", item) for k, item in enumerate(value)]
+
+
+def truth_of(row: Row, name: str) -> bool | None:
+    value = value_of(row, name)
+    word = "" if value is None else str(value).strip().casefold()
+    if word and word not in _TRUTHS:
+        raise ValueError(f"{name} must be true or false, got {reprlib.repr(value)}")
+    return _TRUTHS.get(word)
+
+
+def number_of(row: Row, name: str) -> float | None:
+    value = value_of(row, name)
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise ValueError(f"{name} must be a finite number such as 0.25, got {reprlib.repr(value)}")
+
+
+def _as_text(name: str, value: object) -> str:
+    if isinstance(value, float) and value.is_integer():  # how a spreadsheet holds a year
+        return str(int(value))
+    if not isinstance(value, str | Real):
+        raise TypeError(f"{name} must be text, got {reprlib.repr(value)}")
+    text = str(value).replace("\r\n", "\n").strip()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} must be valid Unicode, got {text[error.start]!r}") from None
+    return text
+
+
+def _parse_list(name: str, cell: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        tree = ast.parse(cell, mode="eval").body
+        # NumPy prints ['a' 'b'], which Python would read as the single string 'ab'.
+        is_one_long_item = isinstance(tree, ast.List) and len(tree.elts) == 1
+        value = ast.literal_eval(tree)
+        if not is_one_long_item or repr(value) == cell:
+            return value
+    raise ValueError(f'{name} must be a list such as ["a", "b"], got {reprlib.repr(cell)}')

@@ -1,0 +1,137 @@
+"""Loading and inspecting Hugging Face models. Calls that differ between versions belong here."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+Model = Any  # a transformers model, perhaps wrapped by peft
+Tokenizer = Any
+
+_DTYPES = ("float32", "float64", "float16", "bfloat16")
+
+
+def load_model(
+    model: str | Path | Model,
+    tokenizer: str | Path | Tokenizer | None = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    auto_class: Any = transformers.AutoModelForCausalLM,
+) -> tuple[Model, Tokenizer]:
+    """A model by name or folder, on the best device; or a loaded model, as it is.
+
+    The default type is float32 on the CPU, where half precision is slow, and else the checkpoint's.
+    """
+    if isinstance(model, str | Path):
+        place = _device(device)
+        dtype = _dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
+        model = _from_pretrained(auto_class, model, dtype=dtype, use_safetensors=True).to(place)
+    elif not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        raise TypeError(
+            f"model must be a name, a folder or a transformers model, got {type(model).__name__}"
+        )
+    elif device is not None or dtype is not None:
+        raise ValueError("device and dtype are for a model given by name; a loaded one stays as is")
+    if tokenizer is None and not model.name_or_path:
+        raise ValueError("tokenizer must be given for a model that was not loaded by name")
+    if tokenizer is None or isinstance(tokenizer, str | Path):
+        tokenizer = _from_pretrained(transformers.AutoTokenizer, tokenizer or model.name_or_path)
+    return model, tokenizer
+
+
+def _from_pretrained(auto_class: Any, name: str | Path, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(
+            str(Path(name).expanduser()) if str(name).startswith("~") else str(name),
+            trust_remote_code=False,
+            **options,
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"cannot load the model {str(name)!r}: {reason}") from error
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device must be one that this machine has, got {device!r}") from error
+
+
+def _dtype(dtype: str | torch.dtype | None) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    if dtype is not None and name not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
+    return None if dtype is None else getattr(torch, name)
+
+
+@contextmanager
+def inference(model: Model) -> Iterator[None]:
+    """No dropout and no gradients; the modules' modes are put back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def text_config(model: Model) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def context_length(model: Model) -> int | None:
+    config = text_config(model)
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+
+def decoder_blocks(model: Model) -> torch.nn.ModuleList:
+    """The model's stack of layers: the heaviest list with one module per layer."""
+    depth = text_config(model).num_hidden_layers
+    lists = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    if not lists:
+        raise ValueError(f"model must hold its {depth} layers in a torch.nn.ModuleList")
+    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+
+
+def cache_argument(model: Model) -> str | None:
+    """The name under which the model takes and returns its cache, if it has one."""
+    inner = next(m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+    parameters = inspect.signature(inner.forward).parameters
+    return next((n for n in ("cache", "past_key_values", "cache_params") if n in parameters), None)
+
+
+def takes_custom_masks(model: Model) -> bool:
+    """Whether all layers are attention that follows a 4-D mask, as far as the model says."""
+    kinds = set(getattr(text_config(model), "layer_types", None) or [])
+    return (
+        kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
+        and model.config._attn_implementation in ("sdpa", "eager")
+        # Models without SDPA predate such masks, and some add their own.
+        and getattr(model, "_supports_sdpa", False)
+    )
+
+
+def fingerprint(model: Model) -> str:
+    """Tells models apart, by a few hundred values from each weight, whatever their name or folder.
+
+    The values are rounded to bfloat16, so loading in float32 or bfloat16 makes no difference.
+    """
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(str(tuple(weight.shape)).encode())
+        if not weight.is_meta:
+            values = weight.detach().flatten()[:: weight.numel() // 257 + 1]
+            digest.update(values.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,25 @@
+"""Progress of long work, on standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+def track(
+    items: Iterable[Item], description: str, *, total: int, done: int = 0, progress: bool
+) -> Iterable[Item]:
+    """`done` of the `total` items were finished before `items` began."""
+    return tqdm(
+        items,
+        description,
+        total=total,
+        initial=done,
+        unit="row",
+        disable=not progress,
+        smoothing=0,  # rows arrive in batches
+        mininterval=0.1 if sys.stderr.isatty() else 30,
+    )

@@ -1,0 +1,228 @@
+"""The table reader behind every command. All formats but JSON are read as a stream."""
+
+import csv
+import gzip
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+from stanchion.common.fields import plain_name
+
+MAX_LINE_CHARACTERS = 2**24
+MAX_JSON_CHARACTERS = 2**28
+MAX_ROWS_ABOVE_HEADER = 50
+_SEPARATORS = ",;\t|"
+
+
+class Record(NamedTuple):
+    place: str  # such as "line 3", for messages
+    fields: dict[str, Any]
+
+
+def read_table(path: str | Path, required: Sequence[str]) -> Iterator[Record]:
+    """The non-empty rows of a file, whose columns must include the `required` ones.
+
+    The format follows the file's extension. Empty cells are None. Errors name the file.
+    """
+    path = Path(path)
+    is_gzipped = path.suffix.lower() == ".gz"
+    suffix = Path(path.stem if is_gzipped else path.name).suffix.lower()
+    if suffix not in _READERS:
+        raise ValueError(
+            f"{path}: the name must end in one of {', '.join(_READERS)}, or that + .gz"
+        )
+    has_rows, missing, first_columns = False, set(required), ""
+    with gzip.open(path) if is_gzipped else path.open("rb") as file:
+        try:
+            for record in _READERS[suffix](cast(IO[bytes], file), required):
+                if all(map(_is_blank, record.fields.values())):
+                    continue
+                if missing:
+                    missing -= set(map(plain_name, record.fields))
+                    first_columns = first_columns or ", ".join(record.fields)
+                has_rows = True
+                yield record
+        except UnicodeDecodeError:
+            raise ValueError(f"{path}: the text is not UTF-8; save it as UTF-8") from None
+        except (EOFError, OSError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path}: the file is damaged or is not {suffix}: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+    if not has_rows:
+        raise ValueError(f"{path}: there are no rows")
+    if missing:
+        raise ValueError(f"{path}: no row has {', '.join(sorted(missing))}; found {first_columns}")
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _lines(file: IO[bytes], newline: str | None = None) -> Iterator[str]:
+    with io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise ValueError(f"line {number} is over {MAX_LINE_CHARACTERS:,} characters long")
+            yield line
+
+
+def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"the name {name!r} appears twice")
+        fields[name] = value
+    return fields
+
+
+_parse_json = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+
+
+def _object_record(place: str, value: object) -> Record:
+    if not isinstance(value, dict):
+        raise ValueError(f"{place} must be a JSON object, got {type(value).__name__}")
+    return Record(place, value)
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                value = _parse_json(line)
+            except ValueError as error:
+                reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+                raise ValueError(f"line {number} is not valid JSON: {reason}") from None
+            yield _object_record(f"line {number}", value)
+
+
+def _read_json_lines(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+    return _json_lines(_lines(file))
+
+
+def _read_json(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+    with io.TextIOWrapper(file, encoding="utf-8-sig") as stream:
+        text = stream.read(MAX_JSON_CHARACTERS)
+    if len(text) == MAX_JSON_CHARACTERS:
+        raise ValueError(f"JSON is limited to {MAX_JSON_CHARACTERS:,} characters; use JSON Lines")
+    try:
+        document = _parse_json(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
+        yield from _json_lines(text.split("\n"))  # `datasets` gives JSON Lines this extension
+        return
+    if isinstance(document, dict) and not _has_columns(document, required):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        document = lists[0] if len(lists) == 1 else document  # such as {"data": [...]}
+    for number, value in enumerate(document if isinstance(document, list) else [document], 1):
+        yield _object_record(f"row {number}", value)
+
+
+def _has_columns(names: Iterable[object], required: Sequence[str]) -> bool:
+    return set(required) <= set(map(plain_name, names))
+
+
+def _no_header(required: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"none of the first {MAX_ROWS_ABOVE_HEADER} rows is a header with {', '.join(required)}"
+    )
+
+
+def _below_header(
+    rows: Iterator[tuple[str, Sequence[Any]]], required: Sequence[str]
+) -> Iterator[Record]:
+    header = next(cells for _, cells in rows if _has_columns(cells, required))
+    names = ["" if _is_blank(cell) else str(cell).strip() for cell in header]
+    for place, cells in rows:
+        if cells == header:  # two files joined
+            continue
+        values = [None if _is_blank(cell) else cell for cell in cells]
+        if any(value is not None for value in values[len(names) :]):
+            raise ValueError(
+                f"{place} has {len(values)} cells and the header {len(names)}; "
+                "put quotes around text that contains the separator"
+            )
+        values += [None] * (len(names) - len(values))
+        pairs = [
+            (name or f"column {number}", value)
+            for number, (name, value) in enumerate(zip(names, values, strict=False), 1)
+            if name or value is not None
+        ]
+        yield Record(place, _without_repeats(pairs))
+
+
+def _find_separator(lines: list[str], required: Sequence[str]) -> str:
+    """The one that splits a line into the required names."""
+    for line in lines:
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if _has_columns(cells, required):
+                # In a file of one column, commas are part of the text.
+                return separator if len(cells) > 1 else "\x1f"
+    raise _no_header(required)
+
+
+def _read_delimited(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    lines = _lines(file, newline="")
+    top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
+    separator = _find_separator(top, required)
+    reader = csv.reader(chain(top, lines), delimiter=separator, skipinitialspace=True, strict=True)
+
+    def rows() -> Iterator[tuple[str, list[str]]]:
+        start = 1
+        try:
+            for cells in reader:
+                yield f"line {start}", cells
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(f"line {start} has a quote that is not closed or doubled") from error
+
+    return _below_header(rows(), required)
+
+
+def _read_workbook(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+    import openpyxl
+
+    try:
+        workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except KeyError as error:
+        raise zipfile.BadZipFile(error) from None
+    sheets = []
+    for sheet in workbook.worksheets:
+        sheet.reset_dimensions()  # some writers state a wrong size
+        top = islice(sheet.values, MAX_ROWS_ABOVE_HEADER)
+        if sheet.sheet_state == "visible" and any(_has_columns(row, required) for row in top):
+            sheets.append(sheet)
+    if not sheets:
+        raise _no_header(required)
+    if len(sheets) > 1:
+        titles = ", ".join(repr(sheet.title) for sheet in sheets)
+        raise ValueError(f"the sheets {titles} all have {', '.join(required)}; keep one")
+    rows = ((f"row {number}", cells) for number, cells in enumerate(sheets[0].values, 1))
+    return _below_header(rows, required)
+
+
+def _read_parquet(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+    from pyarrow import parquet
+
+    batches = parquet.ParquetFile(file).iter_batches(batch_size=1024)
+    for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+        yield Record(f"row {number}", fields)
+
+
+_READERS: dict[str, Callable[[IO[bytes], Sequence[str]], Iterator[Record]]] = {
+    ".csv": _read_delimited,
+    ".tsv": _read_delimited,
+    ".txt": _read_delimited,
+    ".json": _read_json,
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".parquet": _read_parquet,
+    ".xlsx": _read_workbook,
+}
