@@ -3,6 +3,7 @@
 The peer of the detector's benchmark, and the oracle of its tests.
 """
 
+import math
 from collections import Counter
 from itertools import combinations, takewhile
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import ot
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
@@ -52,10 +54,12 @@ def generate(
     rng = np.random.default_rng([0, *prompt])
 
     def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        cumulative = logits.softmax(-1).cumsum(-1)
-        levels = 1 - torch.from_numpy(rng.random((samples, 1), np.float32))
-        tokens = torch.searchsorted(cumulative, levels * cumulative[:, -1:])
-        return torch.full_like(logits, -torch.inf).scatter(1, tokens, 0)
+        side = math.ceil(logits.shape[1] ** 0.5)
+        blocks = pad(logits.softmax(-1), (0, side**2 - logits.shape[1])).view(samples, side, side)
+        noise = torch.from_numpy(rng.standard_exponential((samples, 2, side)))
+        block = (blocks.sum(-1) / noise[:, 0]).argmax(-1)
+        tokens = block * side + (blocks[range(samples), block] / noise[:, 1]).argmax(-1)
+        return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0)
 
     def run(count: int, length: int, processors: list[Any]) -> tuple[list[tuple[int, ...]], Any]:
         inputs = torch.tensor([prompt] * count)

@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
-from os.path import commonprefix
+from itertools import islice, takewhile
 from pathlib import Path
 
 from rich.text import Text
@@ -65,7 +64,7 @@ def print_detections(output: Path, summary: RunSummary, show: int) -> None:
     counts += [f"{summary.resumed:,} rows kept from an earlier run"] * bool(summary.resumed)
     detail = f" ({'; '.join(counts)})" if counts else ""
     scored = f"{summary.rows - summary.failed:,} of {summary.rows:,} rows scored"
-    out.print(f"{scored}, in {printable(output)}{detail}.")
+    out.print(f"{scored}, in {printable(output)}{detail}.", soft_wrap=True)
 
 
 def _doubt(row: Row) -> tuple[float, float]:
@@ -93,7 +92,8 @@ def _samples(row: Row) -> str:
     counts = Counter(filter(None, texts_of(row, "samples") or []))
     commonest = counts.most_common(3)
     # Long samples often open alike, so show them from where they part.
-    shared = len(commonprefix([text.split() for text, _ in commonest]))
+    columns = zip(*(text.split() for text, _ in commonest), strict=False)
+    shared = len(list(takewhile(lambda words: len(set(words)) == 1, columns)))
     skipped = shared - 1 if len(commonest) > 1 and shared > 2 else 0
     lines = [
         f"{count}× {'…' * bool(skipped)}{printable(' '.join(text.split()[skipped:]), 28)}"
@@ -149,7 +149,7 @@ def print_calibration(calibration: Calibration, output: Path, *, as_json: bool) 
         return
     out = console()
     out.print(printable(f"Fitted on {rows:,} rows, over {', '.join(calibration.signals)}."))
-    out.print(f"Saved in {printable(output)}.\n")
+    out.print(f"Saved in {printable(output)}.\n", soft_wrap=True)
     headers = ("--error-rate", "Flags P(wrong) above", "Answers flagged")
     table = new_table(*headers, numeric=headers)
     for point in points:

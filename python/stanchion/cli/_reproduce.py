@@ -26,4 +26,4 @@ def reproduce(
         table.add_row(claim["claim"], printable(claim["measured"]), claim["verdict"])
     out = console()
     out.print(table)
-    out.print(f"\nresult.json and {experiments.FIGURE} are in {printable(output)}.")
+    out.print(f"\nresult.json and {experiments.FIGURE} are in {printable(output)}.", soft_wrap=True)

@@ -4,8 +4,10 @@ A row that is done again, after failing, goes to a journal beside the output, an
 its place when the log is closed or next opened.
 """
 
+import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,8 +30,10 @@ class RowLog:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} must be a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Lock files stay behind, so they are kept out of the user's folder.
+        name = f"stanchion-{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}.lock"
         try:
-            lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+            lock = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
         except Timeout:
             raise ValueError(f"{path} is being written by another run") from None
         with lock:
@@ -49,7 +53,7 @@ class RowLog:
             for number, line in enumerate(iter(file.readline, b""), 1):
                 row = _parse(line)
                 is_whole = line.endswith(b"\n")
-                if row is None and not is_whole and line.startswith(b"{"):
+                if row is None and not is_whole and line[:2] in (b"{", b'{"'):
                     file.truncate(file.tell() - len(line))
                     return
                 if row is None:

@@ -156,14 +156,14 @@ def _below_header(
         yield Record(place, _without_repeats(pairs))
 
 
-def _find_separator(lines: list[str], required: Sequence[str]) -> str:
-    """The one that splits a line into the required names."""
-    for line in lines:
+def _find_header(lines: list[str], required: Sequence[str]) -> tuple[int, str]:
+    """How many lines lie above it, and the separator that splits it into the required names."""
+    for above, line in enumerate(lines):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if _has_columns(cells, required):
                 # In a file of one column, commas are part of the text.
-                return separator if len(cells) > 1 else "\x1f"
+                return above, separator if len(cells) > 1 else "\x1f"
     raise _no_header(required)
 
 
@@ -171,15 +171,17 @@ def _read_delimited(file: IO[bytes], required: Sequence[str]) -> Iterator[Record
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = _lines(file, newline="")
     top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
-    separator = _find_separator(top, required)
-    reader = csv.reader(chain(top, lines), delimiter=separator, skipinitialspace=True, strict=True)
+    above, separator = _find_header(top, required)
+    reader = csv.reader(
+        chain(top[above:], lines), delimiter=separator, skipinitialspace=True, strict=True
+    )
 
     def rows() -> Iterator[tuple[str, list[str]]]:
-        start = 1
+        start = above + 1
         try:
             for cells in reader:
                 yield f"line {start}", cells
-                start = reader.line_num + 1
+                start = above + reader.line_num + 1
         except csv.Error as error:
             raise ValueError(f"line {start} has a quote that is not closed or doubled") from error
 

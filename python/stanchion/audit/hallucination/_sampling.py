@@ -1,12 +1,15 @@
 """Drawing many answers at once. Samples that agree so far are one branch, computed once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
 
 from stanchion.audit.hallucination._answers import Tokens
 
@@ -59,19 +62,24 @@ def draw(
     ]
     logits = decoder.start(prompts)
     while True:
-        uniforms = np.array([rng.random(sampling.samples, np.float32) for rng in generators])
-        tokens, surprisals = _choose(logits, uniforms[[b.prompt for b in branches]], sampling)
+        live = [(row, b, member) for row, b in enumerate(branches) for member in b.members]
+        shape = (sampling.samples, 2, math.isqrt(logits.shape[1] - 1) + 1)
+        noise = {p: generators[p].standard_exponential(shape) for p in {b.prompt for b in branches}}
+        tokens, surprisals = _choose(
+            logits,
+            [row for row, _, _ in live],
+            [member == _GREEDY for _, _, member in live],
+            np.array([noise[branch.prompt][member] for _, branch, member in live], np.float32),
+            sampling,
+        )
         forks: dict[tuple[int, int, float], list[int]] = defaultdict(list)
-        for row, branch in enumerate(branches):
+        for (row, branch, member), token, surprisal in zip(live, tokens, surprisals, strict=True):
             drawn = branch.drawn
-            for member in branch.members:
-                token = tokens[row][member]
-                has_ended = ends(drawn.tokens, token)
-                if has_ended or len(drawn.tokens) == sampling.max_tokens:
-                    finished = Drawn(drawn.tokens, drawn.states, drawn.surprisal, not has_ended)
-                    results[branch.prompt][member] = finished
-                else:
-                    forks[row, token, surprisals[row][member]].append(member)
+            has_ended = ends(drawn.tokens, token)
+            if has_ended or len(drawn.tokens) == sampling.max_tokens:
+                results[branch.prompt][member] = replace(drawn, truncated=not has_ended)
+            else:
+                forks[row, token, surprisal].append(member)
         if not forks:
             return results
         states, logits = decoder.step([fork[0] for fork in forks], [fork[1] for fork in forks])
@@ -86,9 +94,13 @@ def _extend(drawn: Drawn, token: int, state: torch.Tensor, surprisal: float) -> 
 
 
 def _choose(
-    logits: torch.Tensor, uniforms: np.typing.NDArray[np.float32], sampling: Sampling
-) -> tuple[list[list[int]], list[list[float]]]:
-    """For each row, a token per uniform number and then the likeliest; and their surprisals."""
+    logits: torch.Tensor,
+    rows: list[int],
+    is_greedy: list[bool],
+    noise: NDArray[np.float32],
+    sampling: Sampling,
+) -> tuple[list[int], list[float]]:
+    """A token from each of these rows of the logits, and its surprisal."""
     log_probabilities = logits.float().log_softmax(dim=-1)
     if log_probabilities[:, 0].isnan().any():
         raise ValueError("the model's logits are not finite; try float32 or bfloat16")
@@ -97,9 +109,15 @@ def _choose(
         ranked, order = probabilities.sort(descending=True)
         ranked[ranked.cumsum(dim=-1) - ranked >= sampling.top_p] = 0
         probabilities.scatter_(1, order, ranked)
-    cumulative = probabilities.cumsum(dim=-1)
-    # In (0, total], so that a token without probability is never chosen.
-    levels = (1 - torch.from_numpy(uniforms).to(logits.device)) * cumulative[:, -1:]
-    sampled = torch.searchsorted(cumulative, levels)
-    tokens = torch.cat([sampled, log_probabilities.argmax(dim=-1, keepdim=True)], dim=1)
-    return tokens.tolist(), (-log_probabilities.gather(1, tokens)).tolist()
+
+    # The largest probability divided by exponential noise is an exact sample. Unlike a search of
+    # the cumulative sums, it is hardly ever tipped by rounding, which differs between batches.
+    # Choosing a block of tokens first needs noise for only twice the root of the vocabulary.
+    side, device = noise.shape[-1], logits.device
+    blocks = pad(probabilities, (0, side * side - logits.shape[1])).unflatten(1, (side, side))
+    outer, inner = torch.as_tensor(noise, device=device).unbind(dim=1)
+    block = (blocks.sum(dim=-1)[rows] / outer).argmax(dim=-1)
+    sampled = block * side + (blocks[rows, block] / inner).argmax(dim=-1)
+    likeliest = log_probabilities.argmax(dim=-1)[rows]
+    tokens = torch.where(torch.tensor(is_greedy, device=device), likeliest, sampled)
+    return tokens.tolist(), (-log_probabilities[rows, tokens]).tolist()

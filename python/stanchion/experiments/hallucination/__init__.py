@@ -1,0 +1,105 @@
+"""AvgWD and EigenWD against the baselines, on a model's own answers and on given ones."""
+
+import json
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from stanchion.audit.hallucination import Detector, evaluate
+from stanchion.common.fields import Row
+from stanchion.common.stored import replace_atomically, to_json
+from stanchion.common.tables import read_table
+from stanchion.experiments._outcome import Outcome, Setup
+from stanchion.experiments.hallucination._claims import judge_claims
+from stanchion.experiments.hallucination._figure import draw_figure
+from stanchion.experiments.hallucination._questions import QUESTIONS
+
+SEEDS = (0, 1, 2)
+QUESTIONS_PER_SET = 300
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
+QUICK_SEEDS = (0, 1)
+QUICK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK_READER = "distilbert/distilgpt2"
+
+Runs = list[list[Row]]  # the scored rows, once per seed
+
+
+def run(setup: Setup) -> Outcome:
+    white_box, black_box = _score_quickly(setup) if setup.quick else _score(setup)
+    sets = {name: _measure("white box", runs) for name, runs in white_box.items()}
+    sets |= {name: _measure("black box", runs) for name, runs in black_box.items()}
+    model = QUICK_MODEL if setup.quick else MODEL
+    return Outcome(judge_claims(sets, model), {"model": model, "sets": sets}, draw_figure(sets))
+
+
+def _score(setup: Setup) -> tuple[dict[str, Runs], dict[str, Runs]]:
+    given = {
+        name: setup.find(stem)
+        for name, stem in [("SAC3 NQ", "sac3_nq"), ("SAC3 Hotpot", "sac3_hotpot")]
+    }
+    questions = {}
+    for name in ("SciQ", "SQuAD"):
+        records = islice(read_table(setup.find(name.lower()), ["question"]), QUESTIONS_PER_SET)
+        questions[name] = _write(setup, name.lower(), [record.fields for record in records])
+
+    # These samples were drawn for the bare question, so that is what the reader sees.
+    reader = Detector(MODEL, nli_model=NLI_MODEL, instruction="")
+    black_box = {name: [_scored(setup, reader, path, "read")] for name, path in given.items()}
+    black_box["SAC3"] = [[row for (rows,) in black_box.values() for row in rows]]
+    del reader
+    white_box: dict[str, Runs] = {name: [] for name in questions}
+    for seed in SEEDS:
+        detector = Detector(MODEL, nli_model=NLI_MODEL, seed=seed)
+        for name, path in questions.items():
+            white_box[name].append(_scored(setup, detector, path, f"seed{seed}"))
+    return white_box, black_box
+
+
+def _score_quickly(setup: Setup) -> tuple[dict[str, Runs], dict[str, Runs]]:
+    source = _write(setup, "quiz", [{"question": q, "answers": a} for q, *a in QUESTIONS])
+    reader = Detector(QUICK_READER)
+    own, read = [], []
+    for seed in QUICK_SEEDS:
+        own.append(
+            _scored(setup, Detector(QUICK_MODEL, max_tokens=12, seed=seed), source, f"seed{seed}")
+        )
+        kept = ("question", "answers", "response", "samples")
+        read.append(list(reader.score_rows({name: row[name] for name in kept} for row in own[-1])))
+    return {"Quiz": own}, {"Quiz, read by distilgpt2": [list(rows) for rows in read]}
+
+
+def _write(setup: Setup, stem: str, rows: list[dict[str, Any]]) -> Path:
+    path = setup.output / "rows" / f"{stem}.jsonl"
+    with replace_atomically(path) as file:
+        file.writelines(to_json(row) + b"\n" for row in rows)
+    return path
+
+
+def _scored(setup: Setup, detector: Detector, source: Path, tag: str) -> list[Row]:
+    output = setup.output / "rows" / f"{source.name.partition('.')[0]}-{tag}.jsonl"
+    detector.score_file(source, output, progress=True)
+    return [json.loads(line) for line in output.read_bytes().splitlines()]
+
+
+def _measure(mode: str, runs: Runs) -> dict[str, Any]:
+    """Every figure, and each end of each interval, is the mean over the seeds."""
+    evaluations = [asdict(evaluate(rows)) for rows in runs]
+    pairs = [asdict(evaluate(rows, signals=["avg_wd", "eigen_wd"]))["signals"] for rows in runs]
+    return {
+        "mode": mode,
+        **_mean(evaluations),
+        "two_scores_combined": _mean(pairs).get("combined"),
+        "auroc_by_seed": [
+            {name: quality["auroc"]["value"] for name, quality in evaluation["signals"].items()}
+            for evaluation in evaluations
+        ],
+    }
+
+
+def _mean(trees: list[Any]) -> Any:
+    if isinstance(trees[0], dict):
+        shared = [key for key in trees[0] if all(key in tree for tree in trees)]
+        return {key: _mean([tree[key] for tree in trees]) for key in shared}
+    return None if trees[0] is None else sum(trees) / len(trees)

@@ -1,0 +1,105 @@
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import requests
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE_MODEL = "openai-community/gpt2"
+
+
+def load(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    return model, AutoTokenizer.from_pretrained(name)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return load(CHAT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return load(BASE_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(gpt2):
+    """Builds a small model of any architecture, with random weights and GPT-2's vocabulary."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def build(model_type="llama", seed=0, **options):
+        sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+        tokens = {"vocab_size": len(gpt2[1]), "bos_token_id": 50256, "eos_token_id": 50256}
+        config = AutoConfig.for_model(model_type, **sizes | tokens | options)
+        config.initializer_range = 0.3  # large enough for context and position to matter
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config).eval()
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_model, gpt2, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(intermediate_size=64).save_pretrained(folder)
+    gpt2[1].save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def write_rows(tmp_path):
+    def write(rows, name="rows.jsonl"):
+        path = tmp_path / name
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def real_server(smollm, tmp_path_factory):
+    """The base URL and model name of `transformers serve`, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    log = tmp_path_factory.mktemp("server") / "log"
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", CHAT_MODEL]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file)
+    try:
+        deadline = time.monotonic() + 180
+        while True:
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            try:
+                requests.get(f"http://127.0.0.1:{port}/health", timeout=5).raise_for_status()
+                break
+            except requests.RequestException:
+                time.sleep(0.3)
+        yield f"http://127.0.0.1:{port}/v1", CHAT_MODEL
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@pytest.fixture
+def stanchion(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit code, output and errors."""
+    from stanchion.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stanchion", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
