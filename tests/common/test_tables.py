@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from stanchion.common import tables
-from stanchion.common.fields import text_of, texts_of, truth_of
+from stanchion.common.fields import number_of, text_of, texts_of, truth_of
 from stanchion.common.tables import read_table
 
 ROWS = [
@@ -34,6 +34,7 @@ WRITERS = {
     "t.tsv.gz": lambda frame, path: frame.to_csv(path, sep="\t", index=False),
     "t.json": lambda frame, path: frame.to_json(path, orient="records", indent=1),
     "lines.json": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "array.jsonl.gz": lambda frame, path: frame.to_json(path, orient="records", indent=1),
     "wrapped.json": lambda _, path: path.write_text(json.dumps({"version": 1, "data": ROWS})),
     "t.jsonl.gz": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "t.parquet": lambda frame, path: frame.to_parquet(path),
@@ -53,6 +54,7 @@ def test_every_format_gives_the_same_rows(tmp_path, name):
     [
         "My quiz, week 3\n\n Question ;ANSWERS;Correct;;\n;;;;\nWhy, then?;1972;Yes;;\n\n",
         '"Quiz" of week 3\nquestion;answers;correct\nWhy, then?;1972;1\n',
+        "```csv\nquestion;answers;correct\nWhy,\xa0then?;1972;y\n```\n",
         "sep=|\rquestion|answers|correct\rWhy, then?|1972|TRUE\rquestion|answers|correct\r",
         'question, answers, correct, note\n"Why, then?", "[""1972""]", 1.0\n',
     ],
@@ -113,6 +115,23 @@ def test_the_sheet_with_the_columns_is_read_and_two_are_ambiguous(tmp_path):
     book.save(path)
     with pytest.raises(ValueError, match="the sheets 'Quiz', 'Quiz Copy' all have question"):
         read(path)
+
+
+def test_composed_and_decomposed_accents_are_one_text():
+    assert text_of({"a": "Zoe\u0308"}, "a") == "Zo\xeb"
+
+
+def test_number_cells():
+    cells = {
+        "127,39": 127.39,
+        "0,125": 0.125,
+        "1,5E+3": 1500,
+        "1,234,567.5": 1234567.5,
+        "N/A": None,
+    }
+    assert {cell: number_of({"a": cell}, "a") for cell in cells} == cells
+    with pytest.raises(ValueError, match="a is ambiguous: write 1,234 with"):
+        number_of({"a": "1,234"}, "a")
 
 
 def test_list_cells():

@@ -1,5 +1,6 @@
 """The `stanchion` command."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -37,6 +38,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the terminal may lack some characters
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -6,7 +6,9 @@ Names match in any letter case. A missing field, None, NaN and an empty cell all
 import ast
 import json
 import math
+import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
@@ -20,6 +22,8 @@ _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
 }
+_THOUSANDS_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?")
 
 
 def plain_name(name: object) -> str:
@@ -71,12 +75,25 @@ def truth_of(row: Row, name: str) -> bool | None:
 
 def number_of(row: Row, name: str) -> float | None:
     value = value_of(row, name)
-    if value is None:
+    plain = _plain_number(name, value) if isinstance(value, str) else value
+    if plain is None:
         return None
     with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(number := float(value)):
+        if math.isfinite(number := float(plain)):
             return number
     raise ValueError(f"{name} must be a finite number such as 0.25, got {reprlib.repr(value)}")
+
+
+def _plain_number(name: str, cell: str) -> str | None:
+    text = unicodedata.normalize("NFKC", cell).strip().casefold()
+    has_thousands, has_decimals = _THOUSANDS_COMMAS.fullmatch(text), _DECIMAL_COMMA.fullmatch(text)
+    if has_thousands and has_decimals:
+        raise ValueError(
+            f"{name} is ambiguous: write {text} with a decimal point or without the comma"
+        )
+    if text in ("", "nan", "na", "n/a", "null"):
+        return None
+    return text.replace(",", "" if has_thousands else "." if has_decimals else ",")
 
 
 def _as_text(name: str, value: object) -> str:
@@ -84,12 +101,13 @@ def _as_text(name: str, value: object) -> str:
         return str(int(value))
     if not isinstance(value, str | Real):
         raise TypeError(f"{name} must be text, got {reprlib.repr(value)}")
-    text = str(value).replace("\r\n", "\n").strip()
+    # Texts that look the same must reach a model as the same tokens.
+    text = unicodedata.normalize("NFC", str(value)).replace("\r\n", "\n").replace("\xa0", " ")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} must be valid Unicode, got {text[error.start]!r}") from None
-    return text
+    return text.strip()
 
 
 def _parse_list(name: str, cell: str) -> Any:

@@ -41,7 +41,8 @@ def load_model(
     if tokenizer is None and not model.name_or_path:
         raise ValueError("tokenizer must be given for a model that was not loaded by name")
     if tokenizer is None or isinstance(tokenizer, str | Path):
-        tokenizer = _from_pretrained(transformers.AutoTokenizer, tokenizer or model.name_or_path)
+        name = str(tokenizer or model.name_or_path)
+        tokenizer = _from_pretrained(transformers.AutoTokenizer, name)
     return model, tokenizer
 
 

@@ -17,6 +17,7 @@ MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28
 MAX_ROWS_ABOVE_HEADER = 50
 _SEPARATORS = ",;\t|"
+_FENCE = "```"  # around a table that was copied from Markdown
 
 
 class Record(NamedTuple):
@@ -91,7 +92,7 @@ def _object_record(place: str, value: object) -> Record:
 
 def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
+        if line.strip() and not line.startswith(_FENCE):
             try:
                 value = _parse_json(line)
             except ValueError as error:
@@ -101,7 +102,8 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
 
 
 def _read_json_lines(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
-    return _json_lines(_lines(file))
+    is_one_array = cast(io.BufferedReader, file).peek(1).startswith(b"[")
+    return _read_json(file, required) if is_one_array else _json_lines(_lines(file))
 
 
 def _read_json(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
@@ -139,7 +141,7 @@ def _below_header(
     header = next(cells for _, cells in rows if _has_columns(cells, required))
     names = ["" if _is_blank(cell) else str(cell).strip() for cell in header]
     for place, cells in rows:
-        if cells == header:  # two files joined
+        if cells in (header, [_FENCE]):  # the header repeats where two files were joined
             continue
         values = [None if _is_blank(cell) else cell for cell in cells]
         if any(value is not None for value in values[len(names) :]):

@@ -65,7 +65,7 @@ def _as_numpy(name: str, value: Array) -> NDArray[Any]:
         is_half = value.is_floating_point() and value.element_size() < 4
         return np.asarray((value.float() if is_half else value).numpy(force=True))
     if np.ma.is_masked(value):
-        raise ValueError(f"{name} must have no masked entries, got {np.ma.count_masked(value)}")
+        raise ValueError(f"{name} must have no masked entries, got {value.mask.sum()}")
     try:
         return np.asarray(value)
     except ValueError as error:

@@ -1,6 +1,6 @@
 """Exact Wasserstein distances between point clouds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from stanchion.ops._backend import Backend, choose
 MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
 
 # An implementation raises FloatingPointError(group, cloud) for a cloud that is not finite.
-_IMPLEMENTATIONS: dict[str, Callable[[list[list[FloatArray]], int], list[FloatArray]]] = {
+_IMPLEMENTATIONS: dict[str, Callable[[list[list[FloatArray]], int], Sequence[FloatArray]]] = {
     "cpu": _cpu.wasserstein_matrices,
     "reference": _wasserstein_reference.matrices,
 }

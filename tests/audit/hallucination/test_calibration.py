@@ -48,7 +48,9 @@ def test_threshold_is_within_the_error_rate_about_nine_times_in_ten():
     rng, rates = np.random.default_rng(5), []
     for _ in range(1000):
         risk = rng.random(1000)
-        rates.append(Calibration((), {}, risk[:1], risk, rng.random(1000) < risk).threshold(0.2) / 2)
+        rates.append(
+            Calibration((), {}, risk[:1], risk, rng.random(1000) < risk).threshold(0.2) / 2
+        )
     assert np.mean(np.array(rates) <= 0.2) == pytest.approx(0.9, abs=0.04)
 
 
@@ -140,7 +142,7 @@ def test_a_persons_label_overrides_the_rule():
         ([{"avg_wd": 1}], None, "either `correct` or `answers`"),
         ([{"avg_wd": 1, "correct": True}] * 30, None, "got 0 and 30"),
         ([{"avg_wd": 1, "correct": "maybe"}], None, r"rows\[0\]: correct must be true or false"),
-        ([{"avg_wd": "1,5", "correct": 1}], None, r"rows\[0\]: avg_wd must be a finite number"),
+        ([{"avg_wd": "high", "correct": 1}], None, r"rows\[0\]: avg_wd must be a finite number"),
         ([{"avg_wd": 1, "correct": 1}], ["avg_wd", "typo"], "must have the signal typo"),
         (
             [

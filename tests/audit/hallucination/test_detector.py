@@ -115,7 +115,7 @@ def test_a_model_without_attention(tiny_model, gpt2):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_float_types(smollm, dtype):
-    model, tokenizer = smollm
+    model = smollm[0]
     expected = Detector(model, instruction="").score(QUESTIONS[0], samples=SAMPLES)
     detector = Detector(model.name_or_path, dtype=dtype, instruction="", samples=3, max_tokens=3)
     assert detector._pipeline.model._longest_in_tree == math.inf

@@ -86,7 +86,7 @@ def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
         raise ValueError(f"rows must have the signal {names[chosen.argmin()]}, but it is empty")
     kept = present[:, chosen].all(axis=1)
     return Labelled(
-        signals=tuple(name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen),
+        signals=tuple(names[column] for column in np.flatnonzero(chosen)),
         values=matrix[kept, :-1][:, chosen],
         wrong=np.array(labels)[kept],
         p_wrong=matrix[kept, -1],

@@ -108,7 +108,7 @@ class Prompter:
         tokens: set[int] = set()
         for source in (self._tokenizer, text_config(model), model.generation_config):
             listed = getattr(source, "eos_token_id", None)
-            tokens.update(listed if isinstance(listed, list | tuple) else [listed])
+            tokens.update([listed] if isinstance(listed, int) else listed or [])
         if self._is_chat:  # the template's end of turn, which many configurations leave out
             turns = [
                 {"role": "user", "content": "?"},

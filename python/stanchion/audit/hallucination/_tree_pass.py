@@ -32,9 +32,16 @@ class _NodeCache(DynamicCache):
         self.visible = torch.empty(0)
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._exchange((layer_idx, 0), keys), self._exchange((layer_idx, 1), values)
+        return self._exchange((layer_idx, 0), key_states), self._exchange(
+            (layer_idx, 1), value_states
+        )
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.visible_before
