@@ -41,8 +41,9 @@ Group view(const std::vector<py::array>& arrays) {
 
 // Raises FloatingPointError(group, cloud), for Python to put into words.
 void require_finite(std::span<const Group> groups) {
-  if (const auto bad = wasserstein::find_non_finite(groups)) {
-    py::gil_scoped_acquire gil;
+  std::optional<wasserstein::CloudIndex> bad;
+  without_gil([&] { bad = wasserstein::find_non_finite(groups); });
+  if (bad) {
     py::set_error(PyExc_FloatingPointError, py::make_tuple(bad->group, bad->cloud));
     throw py::error_already_set();
   }
@@ -56,22 +57,16 @@ std::vector<py::array_t<double>> matrices(const std::vector<std::vector<py::arra
     const std::vector<std::size_t> shape(2, clouds.size());
     groups.emplace_back(view(clouds)).distances = results.emplace_back(shape).mutable_data();
   }
-  {
-    py::gil_scoped_release release;
-    require_finite(groups);
-    wasserstein::fill_distances(groups, p);
-  }
+  require_finite(groups);
+  without_gil([&] { wasserstein::fill_distances(groups, p); });
   return results;
 }
 
 py::tuple plan(const py::array& source, const py::array& target, int p) {
   const Group group = view(std::vector{source, target});
   std::vector<wasserstein::Move> moves;
-  {
-    py::gil_scoped_release release;
-    require_finite({&group, 1});
-    moves = wasserstein::optimal_plan(group.clouds[0], group.clouds[1], p);
-  }
+  require_finite({&group, 1});
+  without_gil([&] { moves = wasserstein::optimal_plan(group.clouds[0], group.clouds[1], p); });
   py::array_t<std::int64_t> sources(moves.size()), targets(moves.size());
   py::array_t<double> masses(moves.size());
   for (std::size_t k = 0; k < moves.size(); ++k) {

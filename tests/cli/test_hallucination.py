@@ -81,3 +81,8 @@ def test_detect_evaluate_calibrate_detect(stanchion, tiny_folder, write_rows, tm
     assert "20 rows flagged" in out
     result = json.loads(stanchion("hallucination", "evaluate", judged, "--json")[1])
     assert result["signals"]["p_wrong"]["auroc"]["value"] == 1
+
+    applied = tmp_path / "applied.jsonl"
+    options = ["--calibration", calibration, "--error-rate", 0.12, "--output", applied]
+    assert stanchion("hallucination", "apply", scored, *options)[0] == 0
+    assert applied.read_bytes() == judged.read_bytes()

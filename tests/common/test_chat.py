@@ -56,11 +56,12 @@ def by_seed(body, most=99):
         (by_seed, [1, 1]),
         (lambda body: by_seed(body, most=1), [4, 4]),
         (lambda body: (400, "n must be 1") if "n" in body else by_seed(body), [5, 4]),
+        (lambda body: (500, "only one choice") if "n" in body else by_seed(body), [5, 4]),
     ],
-    ids=["honours n", "ignores n", "rejects n"],
+    ids=["honours n", "ignores n", "rejects n", "fails on n"],
 )
 def test_every_draw_gets_its_count_of_distinct_replies(serve, answer, requests_made):
-    server, requests = serve(answer)
+    server, requests = serve(answer, retries=0)
     for count in requests_made:
         requests.clear()
         (replies,) = server._draw([draw()])
@@ -87,8 +88,8 @@ def test_passing_faults_are_retried_and_lasting_ones_raise(serve):
     assert (len(server._draw([draw()])[0]), len(requests)) == (4, 3)
     server, requests = serve(lambda _: (500, "broken"), retries=1)
     with pytest.raises(ConnectionError, match="answered 500: broken"):
-        server._draw([draw()])
-    assert len(requests) == 2
+        server._draw([draw(str(k), count=1) for k in range(50)])
+    assert 2 * 4 <= len(requests) <= 2 * 8
 
 
 def test_a_rejected_conversation_fails_alone(serve):
@@ -136,3 +137,16 @@ def test_no_server_or_another_kind_of_server(serve):
             server._draw([draw()])
     with pytest.raises(ValueError, match="url must start with http"):
         ChatServer("localhost:8000", "m")
+
+
+@pytest.mark.parametrize("fault", [(500, "broken"), (200, [])])
+def test_a_fault_on_one_conversation_fails_only_that(serve, fault):
+    server, _ = serve(lambda b: fault if "bad" in str(b["messages"]) else by_seed(b), retries=0)
+    failed, answered = server._draw([draw("bad"), draw()])
+    assert isinstance(failed, ValueError)
+    assert len(answered) == 4
+
+
+def test_empty_replies_are_not_blamed_on_sampling(serve):
+    server, _ = serve(lambda _: (200, [None]))
+    assert [reply.text for reply in server._draw([draw()])[0]] == [""] * 4

@@ -1,3 +1,4 @@
+import datetime
 import gzip
 import json
 
@@ -143,3 +144,16 @@ def test_list_cells():
     for unclear in [str(np.array(["x", "y"])), "[x, y]"]:
         with pytest.raises(ValueError, match="a must be a list such as"):
             texts_of({"a": unclear}, "a")
+
+
+def test_quotes_typed_as_part_of_the_text(tmp_path):
+    (path := tmp_path / "t.tsv").write_text('question\tanswers\n"Hamlet" is by?\t[0, 1)\nWhy?\tb\n')
+    assert [(row["question"], row["answers"]) for row in read(path)] == [
+        ('"Hamlet" is by?', ["[0, 1)"]),
+        ("Why?", ["b"]),
+    ]
+
+
+def test_dates_and_gaps_in_lists():
+    cell = [datetime.datetime(1969, 7, 20), float("nan"), None]
+    assert texts_of({"a": cell}, "a") == ["1969-07-20", "", ""]

@@ -107,3 +107,20 @@ def test_kernels_pass_on_older_instruction_sets(name):
 def test_an_unknown_instruction_set_is_refused():
     result = run_python("from stanchion import ops; ops.instruction_set()", STANCHION_SIMD="mmx")
     assert "ValueError: STANCHION_SIMD must be one of" in result.stderr
+
+
+def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_kernel():
+    result = run_python("""
+        import threading, time, numpy as np
+        from stanchion import ops
+
+        def work(size):
+            clouds = np.random.default_rng(0).normal(size=(6, size, 2))
+            while True:
+                ops.wasserstein_matrix(clouds)
+
+        for size in (30, 2000):
+            threading.Thread(target=work, args=[size], daemon=True).start()
+        time.sleep(0.3)
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -3,13 +3,14 @@
 import io
 import os
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from stanchion.cli import _hallucination, _reproduce
-from stanchion.cli._terminal import print_error
+from stanchion.cli._terminal import print_error, printable
 
 app = typer.Typer(
     add_completion=False,
@@ -42,6 +43,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # the terminal may lack some characters
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(message)}\n"
     try:
         app(prog_name="stanchion")
     except OSError as error:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from stanchion import ChatServer
 from stanchion.audit import hallucination
 from stanchion.audit.hallucination import _defaults
-from stanchion.audit.hallucination._files import check_files
+from stanchion.audit.hallucination._files import check_files, judge_file, require_another_file
 from stanchion.cli import _hallucination_report as report
 from stanchion.cli._terminal import JsonFlag, print_json
 
@@ -21,6 +21,10 @@ Scored = Annotated[Path, Argument(help="The output of `detect`, with `correct` o
 Signals = Annotated[
     str | None, Option(help="Numeric fields, separated by commas. [default: all the detector's]")
 ]
+ErrorRate = Annotated[
+    float | None, Option(help="Flag answers until at most this share of the rest is wrong.")
+]
+Show = Annotated[int, Option(min=0, help="How many of the most doubtful rows to print.")]
 FoldSeed = Annotated[int, Option(help="For the cross-validation.")]
 
 
@@ -49,9 +53,7 @@ def detect(
     calibration: Annotated[
         Path | None, Option(help="From `hallucination calibrate`; adds `p_wrong`.")
     ] = None,
-    error_rate: Annotated[
-        float | None, Option(help="Flag answers until at most this share of the rest is wrong.")
-    ] = None,
+    error_rate: ErrorRate = None,
     server: Annotated[
         str | None, Option(metavar="URL", help="Draw answers from this OpenAI-compatible API.")
     ] = None,
@@ -68,7 +70,7 @@ def detect(
     device: Annotated[str | None, Option(help="Such as cpu or cuda. [default: the best]")] = None,
     dtype: Annotated[str | None, Option(help="Such as float32 or bfloat16.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard an earlier output.")] = False,
-    show: Annotated[int, Option(min=0, help="How many of the most doubtful rows to print.")] = 20,
+    show: Show = 20,
     as_json: JsonFlag = False,
 ) -> None:
     """Score how likely a model's answers are to be hallucinated."""
@@ -102,10 +104,7 @@ def detect(
         dtype=dtype,
     )
     summary = detector.score_file(source, output, overwrite=overwrite, progress=True)
-    if as_json:
-        print_json({"output": output, **asdict(summary)})
-    else:
-        report.print_detections(output, summary, show)
+    report.print_run(output, summary, show, as_json=as_json)
     if summary.failed:
         report.print_failures(source, output, summary)
         raise typer.Exit(1)
@@ -141,11 +140,25 @@ def calibrate(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the probability that an answer is wrong, for `detect --calibration`."""
-    if output.exists() and output.samefile(scored):
-        raise ValueError(f"the output must not be the input, got {output} for both")
+    require_another_file(scored, output)
     calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
     calibration.save(output)
     report.print_calibration(calibration, output, as_json=as_json)
+
+
+@group.command()
+def apply(
+    scored: Annotated[Path, Argument(help="The output of `detect`.")],
+    calibration: Annotated[Path, Option(help="From `hallucination calibrate`.")],
+    output: Annotated[Path, Option(help="The JSON Lines file to write.")],
+    error_rate: ErrorRate = None,
+    show: Show = 20,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add `p_wrong` and `flagged` to rows that are already scored. No model runs."""
+    fitted = hallucination.Calibration.load(calibration)
+    summary = judge_file(fitted, scored, output, error_rate)
+    report.print_run(output, summary, show, as_json=as_json)
 
 
 def _names(text: str | None) -> list[str] | None:

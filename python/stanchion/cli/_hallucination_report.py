@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -24,7 +25,10 @@ _ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
 _WITHHELD_PERCENT = (25, 50)
 
 
-def print_detections(output: Path, summary: RunSummary, show: int) -> None:
+def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"output": output, **asdict(summary)})
+        return
     notes: Counter[str] = Counter()
 
     def scored_rows() -> Iterator[tuple[int, Row]]:

@@ -14,10 +14,17 @@ from stanchion.common.checks import check_integer, check_number
 Conversation = Sequence[Mapping[str, str]]
 
 _RETRIED_STATUSES = (408, 409, 429, 500, 502, 503, 504, 529)
-_REJECTED_STATUSES = (400, 413, 422)
+_FAULTS_BEFORE_GIVING_UP = 4
 _OPEN_QUESTION = [{"role": "user", "content": "Make up ten unrelated words, and say nothing else."}]
 # `transformers serve` ignores the temperature unless told this.
 _FORCE_SAMPLING = {"generation_config": '{"do_sample": true}'}
+
+
+class _Fault(ValueError):
+    """The server failed on a request. Whether the request is to blame, other requests show."""
+
+
+_ROW_ERRORS = {400: ValueError, 413: ValueError, 422: ValueError, 500: _Fault}
 
 
 class Reply(NamedTuple):
@@ -80,6 +87,7 @@ class ChatServer:
         self._honours_n = True
         self._length_field = "max_tokens"
         self._is_known_to_sample = False
+        self._sampling_switch: dict[str, str] = {}
 
     def _draw(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
         """The replies to each draw, or the ValueError with which the server rejected it.
@@ -90,25 +98,28 @@ class ChatServer:
         sampled = [
             replies
             for draw, replies in zip(draws, results, strict=True)
-            if draw.temperature > 0 and draw.count > 1 and isinstance(replies, list)
+            if draw.temperature > 0
+            and draw.count > 1
+            and isinstance(replies, list)
+            and any(reply.text for reply in replies)
         ]
         self._is_known_to_sample |= any(len(set(replies)) > 1 for replies in sampled)
         if self._is_known_to_sample or not sampled:
             return results
         # Equal replies mean a confident model only if the server samples at all.
-        if self._samples():
+        if self._samples(draws[0].max_tokens):
             return results
-        original, self._extra_body = self._extra_body, _FORCE_SAMPLING | self._extra_body
-        if self._samples():
+        self._sampling_switch = _FORCE_SAMPLING
+        if self._samples(draws[0].max_tokens):
             return self._gather(draws)
-        self._extra_body = original
+        self._sampling_switch = {}
         raise ConnectionError(
             f"{self._shown_url} gives one reply whatever the temperature and seed, so every answer "
             "would look certain; turn sampling on, and any cache of replies off"
         )
 
-    def _samples(self) -> bool:
-        (replies,) = self._gather([Draw(_OPEN_QUESTION, 4, 1.0, 1.0, 24, 0)])
+    def _samples(self, max_tokens: int) -> bool:
+        (replies,) = self._gather([Draw(_OPEN_QUESTION, 4, 1.0, 1.0, max(max_tokens, 24), 0)])
         self._is_known_to_sample = isinstance(replies, list) and len(set(replies)) > 1
         return self._is_known_to_sample
 
@@ -116,18 +127,26 @@ class ChatServer:
         """Asks for all of a draw's replies at once, then singly for those still missing."""
         replies: list[list[Reply]] = [[] for _ in draws]
         errors: dict[int, ValueError] = {}
-        stop = threading.Event()
+        stop, has_answered = threading.Event(), threading.Event()
 
         def request(index: int, first: int, count: int) -> list[Reply]:
+            if stop.is_set() or index in errors:
+                return []
             try:
-                return [] if stop.is_set() else self._request(session, draws[index], first, count)
+                result = self._request(session, draws[index], first, count)
             except ValueError as error:
                 if count == 1:  # otherwise the server may object only to `n`
                     errors[index] = error
-                return []
+                faults = sum(isinstance(each, _Fault) for each in list(errors.values()))
+                if has_answered.is_set() or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP):
+                    return []
+                stop.set()
+                raise ConnectionError(str(error)) from None
             except ConnectionError:
                 stop.set()
                 raise
+            has_answered.set()
+            return result
 
         def run(requests: list[tuple[int, int, int]]) -> None:
             futures = [(job[0], pool.submit(request, *job)) for job in requests]
@@ -171,16 +190,20 @@ class ChatServer:
 
     def _request(self, session: Any, draw: Draw, first: int, count: int) -> list[Reply]:
         length_field = self._length_field
-        body = {
-            "model": self.model,
-            "messages": draw.messages,
-            "n": count if count > 1 else None,
-            "temperature": draw.temperature,
-            "top_p": draw.top_p,
-            length_field: draw.max_tokens,
-            # Servers that honour the seed would repeat themselves if two requests shared it.
-            "seed": zlib.crc32(f"{draw.seed} {first} {draw.messages}".encode()) >> 1,
-        } | self._extra_body
+        body = (
+            {
+                "model": self.model,
+                "messages": draw.messages,
+                "n": count if count > 1 else None,
+                "temperature": draw.temperature,
+                "top_p": draw.top_p,
+                length_field: draw.max_tokens,
+                # Servers that honour the seed would repeat themselves if two requests shared it.
+                "seed": zlib.crc32(f"{draw.seed} {first} {draw.messages}".encode()) >> 1,
+            }
+            | self._sampling_switch
+            | self._extra_body
+        )
         try:
             reply = self._post(session, {k: v for k, v in body.items() if v is not None})
         except ValueError as error:
@@ -199,7 +222,7 @@ class ChatServer:
         except (ValueError, KeyError, TypeError, AttributeError):
             replies = []
         if not replies:
-            raise ConnectionError(f"{self._shown_url} did not answer with a chat completion")
+            raise _Fault(f"{self._shown_url} did not answer with a chat completion")
         return replies
 
     def _post(self, session: Any, body: dict[str, Any]) -> Any:
@@ -217,5 +240,5 @@ class ChatServer:
         if reply.ok:
             return reply
         detail = reply.text.replace(key, "[key]") if key else reply.text
-        kind = ValueError if reply.status_code in _REJECTED_STATUSES else ConnectionError
+        kind = _ROW_ERRORS.get(reply.status_code, ConnectionError)
         raise kind(f"{self._shown_url} answered {reply.status_code}: {detail[:300]}")

@@ -4,6 +4,7 @@ Names match in any letter case. A missing field, None, NaN and an empty cell all
 """
 
 import ast
+import datetime
 import json
 import math
 import re
@@ -43,7 +44,7 @@ def value_of(row: Row, name: str) -> Any:
     value = None if key is None else row[key]
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return None if is_absent(value) else value
 
 
 def text_of(row: Row, name: str) -> str | None:
@@ -56,13 +57,15 @@ def texts_of(row: Row, name: str) -> list[str] | None:
     value = value_of(row, name)
     if value is None:
         return None
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
         value = _parse_list(name, value.strip())
     if isinstance(value, Mapping) and "text" in value:  # SQuAD's layout
         return texts_of({name: value["text"]}, name)
     if not isinstance(value, list | tuple):
         return [_as_text(name, value)]
-    return ["" if item is None else _as_text(f"{name}[{k}]", item) for k, item in enumerate(value)]
+    return [
+        "" if is_absent(item) else _as_text(f"{name}[{k}]", item) for k, item in enumerate(value)
+    ]
 
 
 def truth_of(row: Row, name: str) -> bool | None:
@@ -96,7 +99,13 @@ def _plain_number(name: str, cell: str) -> str | None:
     return text.replace(",", "" if has_thousands else "." if has_decimals else ",")
 
 
+def is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _as_text(name: str, value: object) -> str:
+    if isinstance(value, datetime.date | datetime.time):  # a spreadsheet's reading of "1969-07-20"
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, float) and value.is_integer():  # how a spreadsheet holds a year
         return str(int(value))
     if not isinstance(value, str | Real):

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from transformers.utils.hub import has_file
 
 Model = Any  # a transformers model, perhaps wrapped by peft
 Tokenizer = Any
@@ -31,7 +34,19 @@ def load_model(
     if isinstance(model, str | Path):
         place = _device(device)
         dtype = _dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
-        model = _from_pretrained(auto_class, model, dtype=dtype, use_safetensors=True).to(place)
+        name = os.path.expanduser(model)  # noqa: PTH111 (a Path would drop the ./ of a folder)
+        model, report = _from_pretrained(
+            auto_class, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(
+                f"{name!r} is not a whole {type(model).__name__}: it lacks {missing[0]}"
+            )
+        model = model.to(place)
+        # A peft adapter goes by the name of its base model, but may bring its own tokenizer.
+        is_adapter = model.name_or_path != name
+        if tokenizer is None and is_adapter and has_file(name, "tokenizer_config.json"):
+            tokenizer = name
     elif not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise TypeError(
             f"model must be a name, a folder or a transformers model, got {type(model).__name__}"
@@ -46,16 +61,12 @@ def load_model(
     return model, tokenizer
 
 
-def _from_pretrained(auto_class: Any, name: str | Path, **options: Any) -> Any:
+def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     try:
-        return auto_class.from_pretrained(
-            str(Path(name).expanduser()) if str(name).startswith("~") else str(name),
-            trust_remote_code=False,
-            **options,
-        )
-    except (OSError, ValueError) as error:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load the model {str(name)!r}: {reason}") from error
+        raise ValueError(f"cannot load the model {name!r}: {reason}") from error
 
 
 def _device(device: str | torch.device | None) -> torch.device:
@@ -119,20 +130,22 @@ def takes_custom_masks(model: Model) -> bool:
     return (
         kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
         and model.config._attn_implementation in ("sdpa", "eager")
-        # Models without SDPA predate such masks, and some add their own.
-        and getattr(model, "_supports_sdpa", False)
+        # Models with neither predate such masks, and some add their own.
+        and any(
+            getattr(model, f"_supports_{what}", False) for what in ("sdpa", "attention_backend")
+        )
     )
 
 
 def fingerprint(model: Model) -> str:
-    """Tells models apart, by a few hundred values from each weight, whatever their name or folder.
+    """Tells models apart, whatever their name or folder, by a sample of their weights' signs.
 
-    The values are rounded to bfloat16, so loading in float32 or bfloat16 makes no difference.
+    Training flips some of the signs; loading in another float type flips none.
     """
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(str(tuple(weight.shape)).encode())
         if not weight.is_meta:
-            values = weight.detach().flatten()[:: weight.numel() // 257 + 1]
-            digest.update(values.bfloat16().float().cpu().numpy().tobytes())
+            values = weight.detach().flatten()[:: weight.numel() // 4099 + 1]
+            digest.update(values.float().signbit().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -41,11 +41,11 @@ class RowLog:
             if overwrite or not path.exists():
                 log._journal.unlink(missing_ok=True)
                 path.write_bytes(b"")
-            log._merge_journal()
+            log.merge_journal()
             try:
                 yield log
             finally:
-                log._merge_journal()
+                log.merge_journal()
 
     def finished_rows(self) -> Iterator[dict[str, Any]]:
         """The rows so far. Read them to the end before appending: that mends a torn last line."""
@@ -69,10 +69,10 @@ class RowLog:
         _append_line(self._path, to_json(row))
 
     def replace(self, index: int, row: Mapping[str, Any]) -> None:
-        """Calls must come in rising order of `index`."""
+        """Between merges, calls must come in rising order of `index`."""
         _append_line(self._journal, b"%d %s" % (index, to_json(row)))
 
-    def _merge_journal(self) -> None:
+    def merge_journal(self) -> None:
         if not self._journal.exists():
             return
         with (

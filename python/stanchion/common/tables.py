@@ -174,18 +174,31 @@ def _read_delimited(file: IO[bytes], required: Sequence[str]) -> Iterator[Record
     lines = _lines(file, newline="")
     top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
     above, separator = _find_header(top, required)
-    reader = csv.reader(
-        chain(top[above:], lines), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    taken: list[str] = []  # the lines of the row being read
+
+    def take(line: str) -> str:
+        taken.append(line)
+        return line
+
+    source = map(take, chain(top[above:], lines))
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
 
     def rows() -> Iterator[tuple[str, list[str]]]:
-        start = above + 1
-        try:
-            for cells in reader:
-                yield f"line {start}", cells
-                start = above + reader.line_num + 1
-        except csv.Error as error:
-            raise ValueError(f"line {start} has a quote that is not closed or doubled") from error
+        while True:
+            place = f"line {above + reader.line_num + 1}"
+            taken.clear()
+            try:
+                yield place, next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                # Typed by hand, with quotes as part of the text: "Hamlet" was written by whom?
+                cells = taken[0].rstrip("\r\n").split(separator)
+                if len(taken) > 1 or any(c.count('"') % 2 or c[:1] == c[-1:] == '"' for c in cells):
+                    raise ValueError(
+                        f"{place} has a quote that is not closed or doubled"
+                    ) from error
+                yield place, cells
 
     return _below_header(rows(), required)
 

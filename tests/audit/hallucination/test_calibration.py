@@ -98,7 +98,11 @@ def test_detector_applies_a_calibration_and_refuses_a_foreign_one(tiny_folder):
     calm, split = (detector.score("99?", samples=row["samples"]) for row in rows[:2])
     assert (calm.flagged, split.flagged) == (False, True)
     assert calm.p_wrong == calibration.predict(calm) < 0.1 < 0.9 < split.p_wrong
-    assert detector.score("99?", samples=["a", "a"], response="").flagged
+    assert detector.score("99?", samples=["a"] * 3, response="").flagged
+    with pytest.raises(ValueError, match="rows of 3 non-empty samples, and this one has 20"):
+        detector.score("99?", samples=["a"] * 20)
+    with pytest.raises(ValueError, match="from the input, and these are from the model"):
+        detector.score("99?")
     with pytest.raises(ValueError, match="was fitted with layer=2, not 1"):
         Detector(tiny_folder, calibration=calibration, layer=1)
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from bench import plain_detector
 from stanchion.audit.hallucination import Detector, _tree_pass
@@ -85,6 +86,7 @@ def test_given_samples_score_as_with_plain_forward_calls(real_model, monkeypatch
             {"intermediate_size": 64, "num_key_value_heads": 2, "sliding_window": 6},
             False,
         ),
+        ("gemma2", {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}, True),
         ("bloom", {}, False),
         ("falcon", {"alibi": True}, False),
         ("gpt_neo", {"attention_types": [[["global", "local"], 2]], "window_size": 6}, False),
@@ -286,7 +288,8 @@ def test_a_field_of_the_user_is_never_overwritten(tiny):
     assert row["Response"]
     assert "response" not in row
     (again,) = tiny.score_rows([row])
-    assert (again["samples"], again["token_entropy"]) == (row["samples"], None)
+    assert again["detector"]["samples_from"] == "model"
+    assert again["token_entropy"] == pytest.approx(row["token_entropy"])
 
 
 @pytest.mark.parametrize(
@@ -312,3 +315,42 @@ def test_the_default_prompt_ends_with_the_question():
     assert conversation("Why?", None, "Be brief.") == [
         {"role": "user", "content": "Be brief.\n\nWhy?"}
     ]
+
+
+def test_passages_are_joined(tiny):
+    joined = tiny.score("Why?", context="One.\n\nTwo.", samples=SAMPLES)
+    assert tiny.score("Why?", context=["One.", "Two."], samples=SAMPLES) == joined
+
+
+def test_a_label_without_its_answer_warns(tiny):
+    with pytest.warns(UserWarning, match="`correct` but no `response`"):
+        list(tiny.score_rows([{"question": "Why?", "correct": True}]))
+
+
+def test_rows_before_a_malformed_one_are_yielded(tiny):
+    results = tiny.score_rows([{"question": "Why?"}, None])
+    assert next(results)["avg_wd"] > 0
+    with pytest.raises(TypeError, match="a row must be a mapping"):
+        next(results)
+
+
+def test_a_model_that_looks_ahead_is_refused(tiny_model, gpt2):
+    with pytest.raises(ValueError, match="must be a causal language model"):
+        Detector(tiny_model("bert", intermediate_size=64), tokenizer=gpt2[1])
+
+
+def test_a_damaged_folder_is_refused(tiny_model, tmp_path):
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tokenizer"):
+        Detector(tmp_path)
+    save_file({"other": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="is not a whole GPT2LMHeadModel"):
+        Detector(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(ValueError, match="cannot load the model"):
+        Detector(tmp_path)
+
+
+def test_a_model_keeps_its_identity_in_any_float_type(tiny_folder):
+    types = ("float32", "float16", "bfloat16")
+    assert len({Detector(tiny_folder, dtype=dtype)._settings["weights"] for dtype in types}) == 1

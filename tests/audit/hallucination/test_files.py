@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -106,3 +107,20 @@ def test_output_of_format_1_still_opens():
     evaluation = evaluate(FIXTURES / "detections_v1.jsonl")
     assert (evaluation.rows, evaluation.wrong, evaluation.skipped) == (4, 2, 1)
     assert evaluation.signals["avg_wd"].auroc.value == 1
+
+
+def test_labels_added_to_the_input_reach_finished_rows(detector, write_rows, tmp_path):
+    rows, output = make_rows(3), tmp_path / "out.jsonl"
+    detector.score_file(write_rows(rows), output)
+    labelled = [row | {"correct": row["id"] > 0} for row in rows]
+    assert detector.score_file(write_rows(labelled), output) == RunSummary(3, 3, 0)
+    assert [row["correct"] for row in read(output)] == [False, True, True]
+
+
+def test_another_chat_template_is_another_run(tiny_folder, detector, gpt2, write_rows, tmp_path):
+    source, output = write_rows(make_rows(1)), tmp_path / "out.jsonl"
+    detector.score_file(source, output)
+    tokenizer = copy.deepcopy(gpt2[1])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    with pytest.raises(ValueError, match="another tokenizer or chat template"):
+        Detector(tiny_folder, tokenizer=tokenizer).score_file(source, output)

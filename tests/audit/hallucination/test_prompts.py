@@ -70,3 +70,21 @@ def test_spans_cover_the_text_for_unusual_tokens(gpt2):
         "is",
         " now",
     ]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        None,
+        "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' "
+        "else ' ' + m.content + eos_token }}{% endfor %}",
+    ],
+)
+@pytest.mark.parametrize("answer", ["Paris", "1969"])
+def test_a_given_answer_has_the_tokens_of_the_whole_text(smollm, template, answer):
+    tokenizer = copy.deepcopy(smollm[1])
+    tokenizer.chat_template = template
+    prompter = Prompter(smollm[0], tokenizer)
+    whole = "[INST] Why? [/INST] " if template else "Question: Why?\nAnswer: "
+    found = prompter.prompt(QUESTION) + prompter.answer(answer)[0]
+    assert list(found) == tokenizer(whole + answer)["input_ids"]

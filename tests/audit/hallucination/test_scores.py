@@ -92,10 +92,21 @@ def test_lexical_distance():
         ("in 1972", "72", False),
         ("首都是北京。", "北京", True),
         ("दिल्ली", "दाल", False),
-        ("A", "a", True),
+        ("2.5", "2.7", False),
+        ("-40", "40", False),
+        ("3.14", "14", False),
+        ("1,000 men", "1000", True),
+        ("1914-1918", "1918", True),
+        ("hepatitis B virus", "hepatitis A", False),
+        ("The answer is A", "A", True),
         ("+", "-", False),
         ("", "Paris", False),
     ],
 )
 def test_labelling_rule(response, answer, expected):
     assert matches_any(response, [answer]) is expected
+
+
+def test_a_common_offset_is_not_taken_for_agreement():
+    clouds = np.random.default_rng(4).normal(size=(10, 6, 32))
+    assert score_states(clouds + 1e4).eigen_wd == pytest.approx(score_states(clouds).eigen_wd)

@@ -1,7 +1,6 @@
 """From signals to the probability that an answer is wrong."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, Rows, collect
 from stanchion.audit.hallucination._results import Detection
 from stanchion.common.checks import check_integer, check_number
-from stanchion.common.fields import Row, number_of
+from stanchion.common.fields import Row, number_of, text_of
 from stanchion.common.statistics import Floats, Labels
 from stanchion.common.stored import load_state, save_state
 
@@ -38,6 +38,8 @@ class Calibration:
     _weights: Floats = field(repr=False)  # one per signal, then the intercept
     _held_out: Floats = field(repr=False)  # each fitted row's probability, from fits without it
     _wrong: Labels = field(repr=False)
+    _sample_counts: Sequence[int] = field(default=(), repr=False)
+    _sources: Sequence[str] = field(default=(), repr=False)
 
     @classmethod
     def fit(
@@ -55,11 +57,32 @@ class Calibration:
     def predict(self, scored: Detection | Row) -> float:
         """The probability that a detection's or a scored row's response is wrong."""
         row = vars(scored) if isinstance(scored, Detection) else scored
+        self._require_like_fitted(row)
         values = [number_of(row, name) for name in self.signals]
         if None in values:
             missing = self.signals[values.index(None)]
             raise ValueError(f"the calibration needs {missing}, which this row lacks")
         return float(_predict(self._weights, _features(self.signals, np.array([values])))[0])
+
+    def apply(
+        self, rows: Iterable[Row], *, error_rate: float | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yields scored rows with `p_wrong` set, and `flagged` if an error rate is given.
+
+        No model runs. Failed rows pass unchanged. Rows unlike the fitted ones raise ValueError.
+        """
+        threshold = None if error_rate is None else self.threshold(error_rate)
+        stamp = {"calibration": self._digest(), "error_rate": error_rate}
+
+        def judged(row: Row) -> dict[str, Any]:
+            output = dict(row)
+            if row.get(_rows.ERROR) is None:
+                output |= self._judge(row, threshold)
+                if provenance := _rows.provenance_of(row):
+                    output[_rows.PROVENANCE] = provenance | stamp
+            return output
+
+        return map(judged, rows)
 
     def threshold(self, error_rate: float, *, confidence: float = 0.9) -> float:
         """The highest probability to accept, so that at most `error_rate` of accepted are wrong.
@@ -84,7 +107,12 @@ class Calibration:
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file. It holds no text of the fitted rows."""
-        details = {"signals": self.signals, "settings": self.settings}
+        details = {
+            "signals": self.signals,
+            "settings": self.settings,
+            "sample_counts": self._sample_counts,
+            "sources": self._sources,
+        }
         arrays = {"weights": self._weights, "held_out": self._held_out, "wrong": self._wrong}
         save_state(path, _KIND, _FORMAT_VERSION, details, arrays)
 
@@ -92,13 +120,50 @@ class Calibration:
     def load(cls, path: str | Path) -> "Calibration":
         details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
         try:
-            signals, settings = tuple(details["signals"]), details["settings"]
-            return cls(signals, settings, arrays["weights"], arrays["held_out"], arrays["wrong"])
+            return cls(
+                tuple(details["signals"]),
+                details["settings"],
+                arrays["weights"],
+                arrays["held_out"],
+                arrays["wrong"],
+                details["sample_counts"],
+                details["sources"],
+            )
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks {error}") from None
 
     def _digest(self) -> str:
-        return hashlib.sha256(self._weights.tobytes()).hexdigest()[:16]
+        return _settings.digest(self._weights)
+
+    def _judge(self, row: Row, threshold: float | None) -> dict[str, Any]:
+        if text_of(row, "response") == "":  # there is nothing to trust
+            return {"p_wrong": None, "flagged": None if threshold is None else True}
+        p_wrong = self.predict(row)
+        return {"p_wrong": p_wrong, "flagged": None if threshold is None else p_wrong > threshold}
+
+    def _require_settings(self, settings: Row) -> None:
+        fitted = dict(self.settings)
+        if "semantic_entropy" not in self.signals:
+            fitted.pop("nli_model", None)
+        if changes := _settings.differences(fitted, settings):
+            raise ValueError(f"the calibration does not apply: it was fitted with {changes}")
+
+    def _require_like_fitted(self, row: Row) -> None:
+        if provenance := _rows.provenance_of(row):
+            self._require_settings(provenance)
+            if self._sources and (source := provenance.get("samples_from")) not in self._sources:
+                raise ValueError(
+                    f"the calibration does not apply: it was fitted on samples from the "
+                    f"{' or '.join(self._sources)}, and these are from the {source}"
+                )
+        # Several signals grow with the number of samples. The slack allows for a few empty ones.
+        count, counts = _rows.usable_samples(row), self._sample_counts
+        if count is not None and counts and not 0.8 * counts[0] <= count <= 1.25 * counts[-1]:
+            fitted = " to ".join(map(str, sorted({counts[0], counts[-1]})))
+            raise ValueError(
+                f"the calibration does not apply: it was fitted on rows of {fitted} non-empty "
+                f"samples, and this one has {count}"
+            )
 
 
 def fit_labelled(data: Labelled, seed: int) -> Calibration:
@@ -112,7 +177,15 @@ def fit_labelled(data: Labelled, seed: int) -> Calibration:
     for train, test in folds.split(features, wrong):
         held_out[test] += _predict(_regress(features[train], wrong[train]), features[test])
     weights = _regress(features, wrong)
-    return Calibration(data.signals, data.settings, weights, held_out / _REPEATS, wrong)
+    return Calibration(
+        data.signals,
+        data.settings,
+        weights,
+        held_out / _REPEATS,
+        wrong,
+        data.sample_counts,
+        data.sources,
+    )
 
 
 def _features(signals: Sequence[str], values: Floats) -> Floats:

@@ -7,7 +7,7 @@ from typing import Any
 
 from stanchion.audit.hallucination import _defaults, _files, _settings
 from stanchion.audit.hallucination._calibration import Calibration
-from stanchion.audit.hallucination._results import SIGNALS, Detection
+from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
 from stanchion.common.chat import ChatServer
@@ -94,9 +94,11 @@ class Detector:
         self._settings = {
             "model": model.name_or_path,
             "weights": fingerprint(model),
+            "tokenizer": _settings.digest(reader.prompter.identity),
             "dtype": str(model.dtype).removeprefix("torch."),
             "layer": reader.layer,
             "server_model": None if server is None else server.model,
+            "extra_body": _settings.digest(server._extra_body) if server else None,
             "nli_model": None if nli_model is None else str(nli_model),
             "instruction": instruction,
             **asdict(sampling),
@@ -104,7 +106,7 @@ class Detector:
             "error_rate": error_rate,
         }
         if calibration is not None:
-            self._check_fit(calibration)
+            calibration._require_settings(self._settings)
 
     def score(
         self,
@@ -162,25 +164,9 @@ class Detector:
     def _run(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Detection | Exception]]:
         for row, result in self._pipeline.run(rows):
             if self._calibration is not None and isinstance(result, Detection):
+                scored = output_row(row, result, self._settings)
                 try:
-                    result = self._judge(self._calibration, row, result)
+                    result = replace(result, **self._calibration._judge(scored, self._threshold))
                 except ValueError as error:
                     result = error
             yield row, result
-
-    def _judge(self, calibration: Calibration, row: Row, detection: Detection) -> Detection:
-        threshold = self._threshold
-        if not detection.response:  # there is nothing to trust
-            return replace(detection, flagged=None if threshold is None else True)
-        p_wrong = calibration.predict(
-            {**row, **{name: getattr(detection, name) for name in SIGNALS}}
-        )
-        flagged = None if threshold is None else p_wrong > threshold
-        return replace(detection, p_wrong=p_wrong, flagged=flagged)
-
-    def _check_fit(self, calibration: Calibration) -> None:
-        fitted = dict(calibration.settings)
-        if "semantic_entropy" not in calibration.signals:
-            fitted.pop("nli_model", None)
-        if changes := _settings.differences(fitted, self._settings):
-            raise ValueError(f"calibration must fit this detector, but was fitted with {changes}")

@@ -3,14 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
 from stanchion.audit.hallucination import _rows, _settings
+from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.common.fields import Row
 from stanchion.common.progress import track
 from stanchion.common.row_log import RowLog
-from stanchion.common.stored import check_version
+from stanchion.common.stored import check_version, replace_atomically, to_json
 from stanchion.common.tables import Record, read_table
 
 
@@ -27,12 +29,42 @@ def read_questions(path: Path) -> Iterator[Record]:
     return read_table(path, ["question"])
 
 
-def check_files(source: Path, output: Path) -> int:
-    """Reads the whole input, so that a fault in it stops a run at the start. Returns its rows."""
-    if output.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise ValueError(f"the output is JSON Lines, so its name must end in .jsonl, got {output}")
+def require_another_file(source: Path, output: Path) -> None:
     if output.exists() and output.samefile(source):
         raise ValueError(f"the output must not be the input, got {output} for both")
+
+
+def _check_output(source: Path, output: Path) -> None:
+    if output.suffix.lower() not in (".jsonl", ".ndjson"):
+        raise ValueError(f"the output is JSON Lines, so its name must end in .jsonl, got {output}")
+    require_another_file(source, output)
+
+
+def judge_file(
+    calibration: Calibration, source: Path, output: Path, error_rate: float | None
+) -> RunSummary:
+    _check_output(source, output)
+    if output.exists():
+        raise ValueError(f"the output must be a new file, but {output} exists")
+    records, copies = tee(read_table(source, [_rows.ERROR]))
+    judged = calibration.apply((copy.fields for copy in copies), error_rate=error_rate)
+    rows = failed = 0
+    with replace_atomically(output) as file:
+        for record in records:
+            try:
+                if not _rows.provenance_of(record.fields):
+                    raise ValueError("the row is not as the detector wrote it")
+                row = next(judged)
+            except ValueError as error:
+                raise ValueError(f"{source}, {record.place}: {error}") from None
+            file.write(to_json(row) + b"\n")
+            rows, failed = rows + 1, failed + (row[_rows.ERROR] is not None)
+    return RunSummary(rows, 0, failed)
+
+
+def check_files(source: Path, output: Path) -> int:
+    """Reads the whole input, so that a fault in it stops a run at the start. Returns its rows."""
+    _check_output(source, output)
     count = 0
     for record in read_questions(source):
         try:
@@ -55,6 +87,7 @@ def score_file(
     total = check_files(source, output)
     with RowLog.open(output, overwrite=overwrite) as log:
         written, to_redo = _inspect(log, settings, source, output)
+        _refresh_carried_fields(log, source)
         indices: deque[int] = deque()
 
         def remaining() -> Iterator[Row]:
@@ -72,6 +105,16 @@ def score_file(
                 log.append(row)
             failed += row[_rows.ERROR] is not None
     return RunSummary(total, resumed, failed)
+
+
+def _refresh_carried_fields(log: RowLog, source: Path) -> None:
+    """So that labels can be added to the input afterwards, without scoring it again."""
+    pairs = zip(log.finished_rows(), read_questions(source), strict=False)
+    for index, (row, record) in enumerate(pairs):
+        refreshed = row | _rows.carried_fields(record.fields)
+        if to_json(refreshed) != to_json(row):
+            log.replace(index, refreshed)
+    log.merge_journal()
 
 
 def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[int, set[int]]:
@@ -92,7 +135,7 @@ def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[in
             failed.add(written)
         elif changes := _settings.differences(_settings.run_settings(provenance), settings):
             raise refusal(f"was scored with {changes}")
-        elif provenance.get("input") != _rows.row_hash(record.fields):
+        elif provenance.get("input") != _rows.scored_fields_digest(record.fields):
             raise refusal(f"has another row in the place of {source}, {record.place}")
         written += 1
     return written, failed

@@ -12,7 +12,6 @@ from stanchion.audit.hallucination._overlap import matches_any
 from stanchion.audit.hallucination._results import SIGNALS
 from stanchion.common.fields import Row, number_of, plain_name, text_of, texts_of, truth_of
 from stanchion.common.statistics import Floats, Labels
-from stanchion.common.stored import check_version
 from stanchion.common.tables import read_table
 
 Rows = Iterable[Row] | str | Path
@@ -26,6 +25,8 @@ class Labelled:
     p_wrong: Floats  # NaN where a row has none
     skipped: int
     settings: dict[str, Any]
+    sample_counts: list[int]  # each that occurs, of non-empty samples
+    sources: list[str]  # each `samples_from` that occurs
 
     def require_each_kind(self, count: int) -> None:
         wrong, right = int(self.wrong.sum()), int((~self.wrong).sum())
@@ -64,12 +65,15 @@ def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
         placed = ((f"rows[{index}]", row) for index, row in enumerate(rows))
 
     table, labels, total, settings = [], [], 0, None
+    counts, sources = set(), set()
     for place, row in placed:
         total += 1
         try:
             wrong, values = is_wrong(row), [number_of(row, name) for name in (*names, "p_wrong")]
             if wrong is not None and any(value is not None for value in values):
                 settings = _same_settings(row, settings)
+                counts.add(_rows.usable_samples(row))
+                sources.add(_rows.provenance_of(row).get("samples_from"))
                 table.append(values)
                 labels.append(wrong)
         except (ValueError, TypeError) as error:
@@ -92,14 +96,14 @@ def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
         p_wrong=matrix[kept, -1],
         skipped=total - int(kept.sum()),
         settings=settings or {},
+        sample_counts=sorted(filter(None, counts)),
+        sources=sorted(filter(None, sources)),
     )
 
 
 def _same_settings(row: Row, earlier: dict[str, Any] | None) -> dict[str, Any] | None:
-    provenance = row.get(_rows.PROVENANCE)
-    if not isinstance(provenance, dict):
+    if not (provenance := _rows.provenance_of(row)):
         return earlier
-    check_version("the row", provenance.get("format_version"), _rows.FORMAT_VERSION)
     settings = _settings.signal_settings(provenance)
     if changes := _settings.differences(earlier or {}, settings):
         raise ValueError(f"rows must share their settings, but earlier ones have {changes}")

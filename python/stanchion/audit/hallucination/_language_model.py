@@ -41,8 +41,13 @@ class LanguageModel:
         self.layer = self._tap.layer
 
         tokens = self.prompter.answer(_ORDINARY_TEXT)[0][:32]
+        if len(set(tokens)) < 6:
+            raise ValueError(
+                "tokenizer must be able to spell ordinary text; are its files missing?"
+            )
         with inference(model):
             (states,) = PlainPass(self._tap).read([tokens], [len(tokens) - 1])
+            self._require_causal(tokens, states)
             width = states.shape[-1]
             matrix = projection(width, DIMENSIONS) if width > DIMENSIONS else np.eye(width)
             self._projection = torch.tensor(matrix, dtype=torch.float32, device=states.device)
@@ -122,6 +127,22 @@ class LanguageModel:
             raise ValueError("the model's hidden states are not finite; try float32 or bfloat16")
         return cloud, states[-1].float().cpu().numpy()
 
+    def _require_causal(self, tokens: Tokens, states: torch.Tensor) -> None:
+        """A token must get the same state when it is generated as when the whole text is read."""
+        steps = PlainPass(self._tap)
+        steps.start([tokens[:3]])
+        if not self._are_close(steps.step([0], [tokens[3]])[0][0], states[2], 0.01):
+            raise ValueError(
+                f"model must be a causal language model, but this {type(self.model).__name__} "
+                "gives a token other states when generating it than when reading it"
+            )
+
+    def _are_close(self, found: torch.Tensor, expected: torch.Tensor, tol: float) -> bool:
+        tol += 8 * torch.finfo(self.model.dtype).eps
+        if found.shape != expected.shape:
+            return False
+        return not (found.float() - expected.float()).norm() > tol * expected.float().norm()
+
     def _window(self) -> float:
         """The longest sequence in which every layer sees every earlier token."""
         config = text_config(self.model)
@@ -134,8 +155,7 @@ class LanguageModel:
 
     def _runs_trees(self, tokens: Tokens) -> bool:
         """Tries a small tree, and compares it with an ordinary pass."""
-        model = self.model
-        if not takes_custom_masks(model):
+        if not takes_custom_masks(self.model):
             return False
         prompts = sorted([tokens[:2] + tokens[:1:-1], tokens])
         prompts = [prompt[: int(min(len(prompt), self._window() - 1))] for prompt in prompts]
@@ -147,9 +167,4 @@ class LanguageModel:
             found = [result[1:] for result in tree.step([0, 1], [tokens[1], tokens[0]])]
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
             return False
-        tol = max(1e-4, 8 * torch.finfo(model.dtype).eps)
-        return all(
-            ours.shape == theirs.shape
-            and (ours - theirs).float().norm() <= tol * theirs.float().norm()
-            for ours, theirs in zip(found, expected, strict=True)
-        )
+        return all(self._are_close(*pair, 1e-4) for pair in zip(found, expected, strict=True))

@@ -11,7 +11,10 @@ from rapidfuzz.distance import LCSseq
 # Chinese and Japanese put no spaces between words, so each character counts as one. Combining
 # marks, such as the vowels of Indic scripts, stay in their word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0eff])+")
+_LETTER = rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0eff])"
+_NUMBER = r"(?:(?<![\w-])-)?\d+(?:[.,]\d+)*"  # -2.5 is one word, and 1914-1918 two
+_WORD = re.compile(rf"[{_UNSPACED}]|{_NUMBER}{_LETTER}*|{_LETTER}+")
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _LATIN_ACCENTS = re.compile("[\u0300-\u036f]")
 _ARTICLES = frozenset(["a", "an", "the"])
 
@@ -21,6 +24,7 @@ Words = tuple[str, ...]
 def words_of(text: str) -> Words:
     """Without letter case, accents or punctuation, unless there is nothing but punctuation."""
     plain = _LATIN_ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
+    plain = _THOUSANDS_COMMA.sub("", plain).replace("−", "-")
     return tuple(_WORD.findall(unicodedata.normalize("NFC", plain)) or plain.split())
 
 
@@ -45,4 +49,5 @@ def matches_any(response: str, answers: Sequence[str]) -> bool:
 
 
 def _without_articles(words: Words) -> Words:
-    return tuple(word for word in words if word not in _ARTICLES) or words
+    # A last word is no article: "vitamin A".
+    return (*(word for word in words[:-1] if word not in _ARTICLES), *words[-1:])

@@ -25,6 +25,7 @@ from stanchion.common.fields import Row
 # the work that an interruption can lose.
 _BATCH_ANSWERS = 160
 _BATCH_TOKENS = 3072
+_USUAL_ANSWER_TOKENS = 64  # a longer one counts as several
 
 
 @dataclass
@@ -59,9 +60,14 @@ class Pipeline:
         batch: list[_Job] = []
         answers = tokens = 0
         for row in rows:
-            check_row(row)
+            try:
+                check_row(row)
+            except (TypeError, ValueError):
+                yield batch
+                raise
             batch.append(job := self._prepare(row))
-            answers += len(job.samples) if job.samples else self.sampling.samples
+            drawn = self.sampling.samples * max(1, self.sampling.max_tokens // _USUAL_ANSWER_TOKENS)
+            answers += len(job.samples) if job.samples else drawn
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
             if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS:

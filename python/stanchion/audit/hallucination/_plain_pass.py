@@ -31,7 +31,7 @@ class PlainPass:
             batch = sequences[first : first + size]
             # A causal model never sees padding on the right, so it needs no mask.
             tokens = pad_sequence([self._tap.tensor(s) for s in batch], batch_first=True)
-            states, _ = self._tap.run(stop=True, input_ids=tokens, use_cache=False)
+            states, _ = self._tap.run(stop=True, only_last=False, input_ids=tokens, use_cache=False)
             for row, sequence, length in zip(states, batch, lengths[first:], strict=False):
                 results.append(row[len(sequence) - length : len(sequence)].clone())
         return results
@@ -53,7 +53,7 @@ class PlainPass:
         inputs: dict[str, Any] = {"input_ids": self._open, "use_cache": name is not None}
         if name is not None and self._cache is not None:
             inputs |= {"input_ids": self._open[:, -1:], name: self._cache}
-        states, output = self._tap.run(stop=False, logits_to_keep=1, **inputs)
+        states, output = self._tap.run(stop=False, only_last=True, logits_to_keep=1, **inputs)
         cache = None if name is None else output.get(name)
         # Without a cache that can branch, each step runs the whole sequences.
         self._cache = cache if hasattr(cache, "reorder_cache") else None

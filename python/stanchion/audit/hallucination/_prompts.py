@@ -1,5 +1,6 @@
 """From questions and answers to tokens, and back."""
 
+import copy
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -40,13 +41,15 @@ class Prompter:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         if not tokenizer.is_fast:
             raise ValueError("tokenizer must be a fast one, which reports where its tokens lie")
-        self._tokenizer = tokenizer
+        self._tokenizer = copy.deepcopy(tokenizer)  # encoding leaves its options set
         self._is_chat = tokenizer.chat_template is not None
         added = tokenizer.added_tokens_decoder
         self._special = {token for token in added if added[token].special}
         names = "|".join(re.escape(added[token].content) for token in self._special)
         self._special_name = re.compile(names or r"(?!)")
-        self._end_tokens = self._find_end_tokens(model)
+        self._lead, self._gap, closing = self._around_an_answer()
+        self._end_tokens = self._find_end_tokens(model, closing)
+        self.identity = [tokenizer.chat_template, len(tokenizer), self.answer("Why, in 1901?")[0]]
         self._piece = cache(lambda token: self._decode([token]))
 
     def prompt(self, messages: Conversation) -> Tokens:
@@ -71,17 +74,19 @@ class Prompter:
         if not text:
             return (), []
         # A word is split differently at the start of a text, of a line, and after a space.
-        lead = "\n" if self._is_chat else ": "
+        as_text = self._special_name.search(text) is not None
+        lead = self._lead[-1:] if as_text else self._lead
         encoding = self._tokenizer(
-            lead + text,
+            lead + self._gap + text,
             add_special_tokens=False,
-            split_special_tokens=True,
+            split_special_tokens=as_text,
             return_offsets_mapping=True,
             verbose=False,
         )
-        spans = [(start - len(lead), end - len(lead)) for start, end in encoding["offset_mapping"]]
-        first = next((k for k, (_, end) in enumerate(spans) if end > 0), len(spans))
-        return tuple(encoding["input_ids"][first:]), [(max(s, 0), e) for s, e in spans[first:]]
+        tokens, lead_tokens = tuple(encoding["input_ids"]), self._encode(lead, as_text)
+        first = max(k for k in range(len(lead_tokens) + 1) if tokens[:k] == lead_tokens[:k])
+        shift, spans = len(lead + self._gap), encoding["offset_mapping"][first:]
+        return tokens[first:], [(max(s - shift, 0), max(e - shift, 0)) for s, e in spans]
 
     def text(self, tokens: Tokens) -> str:
         text = self._decode(tokens)
@@ -104,19 +109,22 @@ class Prompter:
         line_was_ended = bool(answer) and "\n" in self._piece(answer[-1])
         return line_was_ended or self._piece(token).lstrip(" \r").startswith("\n")
 
-    def _find_end_tokens(self, model: Model) -> set[int]:
+    def _around_an_answer(self) -> tuple[str, str, str]:
+        """How a prompt ends, any space that the model writes first, and what follows its answer."""
+        if not self._is_chat:
+            return "Answer:", " ", "\n"
+        turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
+        lead = self._render(turns[:1]).rpartition(_PLACEHOLDER)[2]
+        before, _, closing = self._render(turns, ask=False).rpartition(_PLACEHOLDER)
+        return lead, " " * (before.endswith(" ") and not lead.endswith(" ")), closing
+
+    def _find_end_tokens(self, model: Model, closing: str) -> set[int]:
         tokens: set[int] = set()
         for source in (self._tokenizer, text_config(model), model.generation_config):
             listed = getattr(source, "eos_token_id", None)
             tokens.update([listed] if isinstance(listed, int) else listed or [])
-        if self._is_chat:  # the template's end of turn, which many configurations leave out
-            turns = [
-                {"role": "user", "content": "?"},
-                {"role": "assistant", "content": _PLACEHOLDER},
-            ]
-            closing = self._render(turns, ask=False).rpartition(_PLACEHOLDER)[2]
-            tokens.update([t for t in self._encode(closing, False) if t in self._special][:1])
-        return tokens
+        # The template's end of turn, which many configurations leave out.
+        return tokens.union([t for t in self._encode(closing, False) if t in self._special][:1])
 
     def _render(self, messages: Conversation, *, ask: bool = True) -> str:
         try:

@@ -1,7 +1,7 @@
 """The rows that go into the detector, and the rows that come out."""
 
-import hashlib
 import reprlib
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -9,16 +9,17 @@ from typing import Any
 from stanchion.audit.hallucination._answers import require_two
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
-from stanchion.common.fields import Row, key_of, plain_name, text_of, texts_of, value_of
-from stanchion.common.stored import to_json
+from stanchion.audit.hallucination._settings import digest
+from stanchion.common.fields import Row, is_absent, key_of, plain_name, text_of, texts_of, value_of
+from stanchion.common.stored import check_version
 
 FORMAT_VERSION = 1
 ERROR = "detect_error"
 PROVENANCE = "detector"
 MAX_CHARACTERS = 4_000_000  # of one row, checked before any is tokenised
 
-_FILLED_IF_ABSENT = ("response", "samples")
-_GAINED = [field.name for field in fields(Detection) if field.name not in _FILLED_IF_ABSENT]
+_SCORED = ("question", "context", "response", "samples")
+_GAINED = [field.name for field in fields(Detection) if field.name not in _SCORED]
 _ADDED = {*_GAINED, ERROR, PROVENANCE}
 
 
@@ -31,8 +32,12 @@ class Question:
 
     @classmethod
     def from_row(cls, row: Row) -> "Question":
-        question, context, response = (text_of(row, n) for n in ("question", "context", "response"))
-        samples = texts_of(row, "samples")
+        question, response = text_of(row, "question"), text_of(row, "response")
+        if isinstance(value_of(row, "context"), list | tuple):
+            context: str | None = "\n\n".join(texts_of(row, "context") or [])
+        else:
+            context = text_of(row, "context")
+        samples = texts_of(row, "samples") if has_samples(row) else None
         if not question:
             raise ValueError("question must not be empty")
         if samples is not None:
@@ -47,6 +52,12 @@ class Question:
         size = sum(len(text or "") for text in [question, context, response, *(samples or [])])
         if size > MAX_CHARACTERS:
             raise ValueError(f"a row must have at most {MAX_CHARACTERS:,} characters, got {size:,}")
+        if response is None and samples is None and value_of(row, "correct") is not None:
+            warnings.warn(
+                "rows have `correct` but no `response`, so that label will be taken as a verdict "
+                "on the answer that is generated now",
+                stacklevel=1,
+            )
         return cls(question, context, response, samples)
 
 
@@ -59,18 +70,52 @@ def check_row(row: object) -> None:
         raise ValueError(f"the detector writes a field called {taken[0]!r}; rename yours")
 
 
-def row_hash(row: Row) -> str:
-    return hashlib.sha256(to_json(dict(sorted(row.items(), key=str)))).hexdigest()[:16]
+def provenance_of(row: Row) -> dict[str, Any]:
+    """Empty, unless the row is the detector's output."""
+    provenance = row.get(PROVENANCE)
+    if not isinstance(provenance, dict):
+        return {}
+    check_version("the row", provenance.get("format_version"), FORMAT_VERSION)
+    return provenance
+
+
+def has_samples(row: Row) -> bool:
+    """Those that a local model drew in an earlier run do not count: it draws them again."""
+    provenance = row.get(PROVENANCE)
+    if isinstance(provenance, dict) and provenance.get("samples_from") == "model":
+        return False
+    return any(plain_name(key) == "samples" and not is_absent(row[key]) for key in row)
+
+
+def usable_samples(scored: Row) -> int | None:
+    samples = texts_of(scored, "samples")
+    return None if samples is None else sum(map(bool, samples))
+
+
+def scored_fields_digest(row: Row) -> str:
+    return digest([[row[key] for key in row if plain_name(key) == name] for name in _SCORED])
+
+
+def carried_fields(row: Row) -> dict[str, Any]:
+    """Those that pass from input to output unread, such as labels."""
+    return {key: v for key, v in row.items() if plain_name(key) not in {*_SCORED, *_ADDED}}
 
 
 def output_row(row: Row, result: Detection | Exception, settings: Row) -> dict[str, Any]:
-    output = dict(row)
+    output, are_given = dict(row), has_samples(row)
     if isinstance(result, Exception):
         output |= dict.fromkeys(_GAINED) | {ERROR: str(result)}
     else:
+        is_given = {"response": value_of(row, "response") is not None, "samples": are_given}
         for name, value in asdict(result).items():
-            if name not in _FILLED_IF_ABSENT or value_of(row, name) is None:
+            if not is_given.get(name):
                 output[key_of(row, name) or name] = list(value) if type(value) is tuple else value
         output[ERROR] = None
-    provenance = {"format_version": FORMAT_VERSION, **settings, "input": row_hash(row)}
-    return output | {PROVENANCE: provenance}
+    drawn_by = "model" if settings["server_model"] is None else "server"
+    output[PROVENANCE] = {
+        "format_version": FORMAT_VERSION,
+        **settings,
+        "samples_from": "input" if are_given else drawn_by,
+        "input": scored_fields_digest(row),
+    }
+    return output

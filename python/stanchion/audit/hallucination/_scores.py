@@ -45,6 +45,7 @@ def score_states(
         dimensions: Wider states are randomly projected to this width. None keeps them whole.
         tol: For EigenWD, distances below `tol` times the RMS norm of a token count as 0. Two
             readings of one answer differ by rounding noise, which must not set the bandwidth.
+            The norm is capped at ten times the spread within an answer.
 
     Example:
         >>> scores = score_states([[[0, 0], [2, 0]], [[0, 0], [1, 0], [2, 0]], [[1, 3]]])
@@ -61,9 +62,15 @@ def score_states(
         with np.errstate(invalid="ignore"):  # the kernel names a cloud that is not finite
             arrays = [cloud @ matrix for cloud in arrays]
     distances = ops.wasserstein_matrix(arrays).astype(np.float64)
-    norm = np.sqrt(np.square(np.concatenate(arrays), dtype=np.float64).sum(axis=1).mean())
-    denoised = np.where(distances < tol * norm, 0, distances)
+    denoised = np.where(distances < tol * _token_size(arrays), 0, distances)
     return Scores(mean_over_pairs(distances), eigen_wd(denoised), distances)
+
+
+def _token_size(clouds: list[FloatArray]) -> float:
+    """The RMS norm, unless the answers' own spread shows it to be mostly a common offset."""
+    norm = np.sqrt(np.square(np.concatenate(clouds), dtype=np.float64).sum(axis=1).mean())
+    spread = max(np.sqrt(cloud.var(axis=0, dtype=np.float64).sum()) for cloud in clouds)
+    return float(min(norm, 10 * spread) if spread else norm)
 
 
 @lru_cache(maxsize=4)

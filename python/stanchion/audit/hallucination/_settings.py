@@ -1,13 +1,24 @@
-"""The detector's settings, as stored with each output row and with a calibration."""
+"""What each output row records about its making, and which of that must match elsewhere."""
 
+import hashlib
 from typing import Any
 
 from stanchion.common.fields import Row
+from stanchion.common.stored import to_json
 
 # A model is known by its weights, so that it may move or be renamed.
-_NOT_SETTINGS = ("format_version", "input", "model")
+_NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
 # These choose among equally good samples, or act on finished signals.
 _LEAVE_SIGNALS_ALIKE = ("seed", "dtype", "calibration", "error_rate")
+_DIGESTS = {
+    "weights": "another model",
+    "tokenizer": "another tokenizer or chat template",
+    "extra_body": "another extra_body",
+}
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(to_json(value)).hexdigest()[:16]
 
 
 def run_settings(provenance: Row) -> dict[str, Any]:
@@ -23,7 +34,7 @@ def signal_settings(provenance: Row) -> dict[str, Any]:
 def differences(earlier: Row, now: Row) -> str:
     """Empty if there are none."""
     return ", ".join(
-        "another model" if name == "weights" else f"{name}={value!r}, not {now.get(name)!r}"
+        _DIGESTS.get(name, f"{name}={value!r}, not {now.get(name)!r}")
         for name, value in earlier.items()
         if value != now.get(name)
     )

@@ -24,7 +24,7 @@ class Tap:
         self.layer = check_integer("layer", layer, 0, len(blocks) - 1)
         self._block = blocks[self.layer]
 
-    def run(self, *, stop: bool, **inputs: Any) -> tuple[torch.Tensor, Any]:
+    def run(self, *, stop: bool, only_last: bool, **inputs: Any) -> tuple[torch.Tensor, Any]:
         """The (batch, tokens, width) states, and the model's output unless told to stop there."""
         caught, thread = [], threading.get_ident()
 
@@ -40,9 +40,14 @@ class Tap:
                 output = self.model(**inputs)
             except _Reached:
                 output = None
-        if not caught or caught[0].shape[:-1] != inputs["input_ids"].shape:
+        states, tokens = caught[0] if caught else torch.empty(0), inputs["input_ids"]
+        if states.shape[1:-1] == tokens.shape:  # parallel streams, of which the first is the main
+            states = states[0]
+        if only_last and states.ndim == 3:  # some models drop the other tokens early
+            states, tokens = states[:, -1:], tokens[:, -1:]
+        if states.shape[:-1] != tokens.shape:
             raise ValueError(f"model must pass one state per token into its layer {self.layer}")
-        return caught[0], output
+        return states, output
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, device=self.device)

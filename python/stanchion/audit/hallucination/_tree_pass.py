@@ -130,6 +130,7 @@ class TreePass:
         mask.masked_fill_(tap.tensor(~sight[:, visible]), torch.finfo(dtype).min)
         states, output = tap.run(
             stop=logits_at is None,
+            only_last=False,
             input_ids=tap.tensor([self._tokens[first:end]]),
             position_ids=tap.tensor([self._depths[first:end]]),
             attention_mask=mask,
