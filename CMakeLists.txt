@@ -10,13 +10,15 @@ include_directories(cpp)
 
 find_package(Threads REQUIRED)
 add_library(kernels STATIC
+  cpp/edit/plan.cpp
+  cpp/edit/solver.cpp
   cpp/runtime/isa.cpp
   cpp/runtime/thread_pool.cpp
   cpp/wasserstein/wasserstein.cpp)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # Compiled once per instruction set; cpp/runtime/isa.hpp picks one at run time.
-set(SIMD_SOURCES cpp/wasserstein/pair_simd.cpp)
+set(SIMD_SOURCES cpp/edit/strip_simd.cpp cpp/wasserstein/pair_simd.cpp)
 
 function(add_isa name)
   add_library(simd_${name} OBJECT ${SIMD_SOURCES})
@@ -38,6 +40,7 @@ if(SKBUILD)
   find_package(pybind11 CONFIG REQUIRED)
   # NO_EXTRAS: link-time optimisation could move code between instruction sets.
   pybind11_add_module(_cpu NO_EXTRAS
+    cpp/bindings/edit.cpp
     cpp/bindings/module.cpp
     cpp/bindings/wasserstein.cpp)
   target_link_libraries(_cpu PRIVATE kernels)

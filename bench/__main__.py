@@ -13,7 +13,7 @@ from rich.table import Table
 
 from stanchion import ops
 
-NAMES = ("wasserstein", "detector")
+NAMES = ("wasserstein", "edit", "detector")
 
 
 def main() -> None:

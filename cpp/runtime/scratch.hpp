@@ -1,5 +1,7 @@
-// Working memory that one thread reuses from task to task.
+// Aligned memory that is reused from task to task.
 #pragma once
+
+#include <sys/mman.h>
 
 #include <cstddef>
 #include <cstdlib>
@@ -17,15 +19,22 @@ class Scratch {
     if (bytes > capacity_) {
       memory_.reset();
       capacity_ = 0;
-      const std::size_t rounded = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-      memory_.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, rounded)));
+      const std::size_t alignment = bytes < 2 * kHugePage ? kAlignment : kHugePage;
+      const std::size_t rounded = (bytes + alignment - 1) / alignment * alignment;
+      memory_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, rounded)));
       if (!memory_) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)
+      // Fewer page faults and TLB misses, where the system offers huge pages.
+      if (alignment == kHugePage) madvise(memory_.get(), rounded, MADV_HUGEPAGE);
+#endif
       capacity_ = rounded;
     }
     return memory_.get();
   }
 
  private:
+  static constexpr std::size_t kHugePage = 2 << 20;
+
   struct Free {
     void operator()(std::byte* memory) const { std::free(memory); }
   };

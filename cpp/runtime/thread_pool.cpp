@@ -26,15 +26,15 @@ struct Stopped {};
 
 class Job {
  public:
-  Job(std::size_t count, const std::function<void(std::size_t, int)>& task)
-      : count_(count), task_(task) {}
+  Job(std::size_t count, const std::function<void(std::size_t, int)>& task, Interrupts interrupts)
+      : count_(count), task_(task), interrupts_(interrupts) {}
 
   void work(int worker);
 
   void check(int worker) {
     if (failed_.load(std::memory_order_relaxed)) throw Stopped{};
-    if (worker != 0 || Clock::now() < next_poll_) return;
-    if (const auto poll = interrupt_poll.load()) poll();
+    if (worker != 0 || interrupts_ == Interrupts::wait || Clock::now() < next_poll_) return;
+    poll_interrupt();
     next_poll_ = Clock::now() + kPollInterval;
   }
 
@@ -54,6 +54,7 @@ class Job {
  private:
   const std::size_t count_;
   const std::function<void(std::size_t, int)>& task_;
+  const Interrupts interrupts_;
   Clock::time_point next_poll_ = Clock::now() + kPollInterval;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
@@ -156,13 +157,17 @@ void set_num_threads(int count) { chosen_threads.store(count); }
 
 void set_interrupt_poll(void (*poll)()) { interrupt_poll.store(poll); }
 
+void poll_interrupt() {
+  if (const auto poll = interrupt_poll.load()) poll();
+}
+
 void checkpoint() {
   if (assignment.job != nullptr) assignment.job->check(assignment.worker);
 }
 
-void parallel_for(std::size_t count, int workers,
-                  const std::function<void(std::size_t, int)>& task) {
-  Job job(count, task);
+void parallel_for(std::size_t count, int workers, const std::function<void(std::size_t, int)>& task,
+                  Interrupts interrupts) {
+  Job job(count, task, interrupts);
   const int helpers = static_cast<int>(std::min<std::size_t>(workers, count)) - 1;
   if (helpers <= 0 || !pool->try_run(job, helpers)) job.work(0);
   job.rethrow();

@@ -90,14 +90,14 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_pool_usable():
 def test_kernels_pass_on_older_instruction_sets(name):
     if ops.instruction_set() not in X86_SETS[X86_SETS.index(name) + 1 :]:
         pytest.skip(f"this CPU has nothing newer than {name}")
-    tests = str(Path(__file__).with_name("test_wasserstein.py"))
+    folder = str(Path(__file__).parent)
     result = run_python(
         f"""
         import pytest
         from stanchion import ops
         assert ops.instruction_set() == {name!r}
-        chosen = "not reference and not tensors and not pot"
-        raise SystemExit(pytest.main([{tests!r}, "-q", "-p", "no:cacheprovider", "-k", chosen]))
+        chosen = "not (runtime or reference or tensors or pot or ctrl_c)"
+        raise SystemExit(pytest.main([{folder!r}, "-q", "-p", "no:cacheprovider", "-k", chosen]))
         """,
         STANCHION_SIMD=name,
     )

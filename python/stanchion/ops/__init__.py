@@ -1,9 +1,11 @@
 """The compiled kernels, for NumPy arrays and torch tensors."""
 
+from stanchion.ops._edit import EditSolver
 from stanchion.ops._runtime import get_num_threads, instruction_set, set_num_threads
 from stanchion.ops._wasserstein import wasserstein_matrices, wasserstein_matrix
 
 __all__ = [
+    "EditSolver",
     "get_num_threads",
     "instruction_set",
     "set_num_threads",

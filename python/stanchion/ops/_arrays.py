@@ -59,6 +59,13 @@ def as_floats(name: str, value: Array) -> FloatArray:
     return np.array(array, dtype=np.float32 if is_narrow else np.float64, order="C")
 
 
+def require_finite(name: str, matrix: FloatArray) -> None:
+    if not np.isfinite(matrix).all():
+        row, column = np.argwhere(~np.isfinite(matrix))[0]
+        value = matrix[row, column]
+        raise ValueError(f"{name} must be finite, got {value} at row {row}, column {column}")
+
+
 def _as_numpy(name: str, value: Array) -> NDArray[Any]:
     if _is_tensor(value):
         # NumPy has no bfloat16 or float8.

@@ -1,19 +1,14 @@
 """Settings of the CPU kernels' shared runtime."""
 
-from numbers import Integral
-
 from stanchion import _cpu
+from stanchion.ops._options import check_integer
 
 MAX_THREADS = 1024
 
 
 def set_num_threads(count: int) -> None:
     """Set how many threads the CPU kernels use in this process. Results do not depend on it."""
-    if not isinstance(count, Integral) or isinstance(count, bool):
-        raise TypeError(f"count must be an integer, got {count!r}")
-    if not 1 <= count <= MAX_THREADS:
-        raise ValueError(f"count must be from 1 to {MAX_THREADS}, got {count}")
-    _cpu.set_num_threads(int(count))
+    _cpu.set_num_threads(check_integer("count", count, 1, MAX_THREADS))
 
 
 def get_num_threads() -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from stanchion import _cpu
 from stanchion.ops import _wasserstein_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
+from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats, require_finite
 from stanchion.ops._backend import Backend, choose
 
 MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
@@ -81,12 +81,8 @@ def _matrices(
         matrices = implementation(arrays, int(p))
     except FloatingPointError as error:
         group, index = error.args
-        cloud = arrays[group][index]
-        row, column = np.argwhere(~np.isfinite(cloud))[0]
-        raise ValueError(
-            f"{name_of(group)}[{index}] must be finite, "
-            f"got {cloud[row, column]} at row {row}, column {column}"
-        ) from None
+        require_finite(f"{name_of(group)}[{index}]", arrays[group][index])
+        raise
 
     results = []
     for group, (clouds, matrix) in enumerate(zip(arrays, matrices, strict=True)):

@@ -107,6 +107,27 @@ def test_other_architectures(tiny_model, gpt2, model_type, options, runs_trees):
     assert_draws_as_generate(model, tokenizer, QUESTIONS[:2], max_tokens=4)
 
 
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gemma3n_text"])
+def test_models_whose_upper_layers_share_keys_and_values(tiny_model, gpt2, model_type):
+    model = tiny_model(
+        model_type,
+        intermediate_size=64,
+        num_key_value_heads=2,
+        head_dim=8,
+        global_head_dim=8,
+        hidden_size_per_layer_input=4,
+        vocab_size_per_layer_input=len(gpt2[1]),
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    )
+    detector = Detector(model, tokenizer=gpt2[1], samples=3, max_tokens=3)
+    reader, prompt = detector._pipeline.model, (10, 20, 30, 40)
+    for answer in reader.draw([prompt], [True], detector._pipeline.sampling)[0]:
+        layers = model(torch.tensor([prompt + answer.tokens]), output_hidden_states=True)
+        expected = layers.hidden_states[2].flatten(end_dim=-3)[0, len(prompt) :]
+        np.testing.assert_allclose(answer.cloud, expected.detach(), rtol=1e-3, atol=1e-3)
+
+
 def test_a_model_without_attention(tiny_model, gpt2):
     model = tiny_model("mamba", state_size=4)
     detector = Detector(model, tokenizer=gpt2[1], samples=3, max_tokens=3, instruction="")

@@ -11,9 +11,9 @@ from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
 from stanchion.common.chat import ChatServer
-from stanchion.common.checks import check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.fields import Row
+from stanchion.ops._options import check_integer, check_number
 
 
 class Detector:
