@@ -75,7 +75,7 @@ inline double squared_distance(const T* x, const T* y, std::int64_t width, doubl
   Vec<double> sums{};
   std::int64_t at = 0;
   for (; at + kLanes<double> <= width; at += kLanes<double>) {
-    Vec<double> from, to;
+    Vec<double> from{}, to{};
     for (int lane = 0; lane < kLanes<double>; ++lane) from[lane] = x[at + lane];
     for (int lane = 0; lane < kLanes<double>; ++lane) to[lane] = y[at + lane];
     const Vec<double> difference = from * scale - to * scale;
