@@ -15,7 +15,9 @@ from stanchion.experiments.hallucination._claims import judge_claims
 from stanchion.experiments.hallucination._figure import draw_figure
 from stanchion.experiments.hallucination._questions import QUESTIONS
 
-SEEDS = (0, 1, 2)
+# Further seeds show how much the sampling matters. They skip the NLI model and SQuAD's passages,
+# which take most of the time.
+FURTHER_SEEDS = (1, 2)
 QUESTIONS_PER_SET = 300
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
@@ -49,11 +51,13 @@ def _score(setup: Setup) -> tuple[dict[str, Runs], dict[str, Runs]]:
     black_box = {name: [_scored(setup, reader, path, "read")] for name, path in given.items()}
     black_box["SAC3"] = [[row for (rows,) in black_box.values() for row in rows]]
     del reader
-    white_box: dict[str, Runs] = {name: [] for name in questions}
-    for seed in SEEDS:
-        detector = Detector(MODEL, nli_model=NLI_MODEL, seed=seed)
-        for name, path in questions.items():
-            white_box[name].append(_scored(setup, detector, path, f"seed{seed}"))
+    detector = Detector(MODEL, nli_model=NLI_MODEL)
+    white_box = {
+        name: [_scored(setup, detector, path, "seed0")] for name, path in questions.items()
+    }
+    for seed in FURTHER_SEEDS:
+        detector = Detector(MODEL, seed=seed)
+        white_box["SciQ"].append(_scored(setup, detector, questions["SciQ"], f"seed{seed}"))
     return white_box, black_box
 
 
@@ -84,22 +88,16 @@ def _scored(setup: Setup, detector: Detector, source: Path, tag: str) -> list[Ro
 
 
 def _measure(mode: str, runs: Runs) -> dict[str, Any]:
-    """Every figure, and each end of each interval, is the mean over the seeds."""
-    evaluations = [asdict(evaluate(rows)) for rows in runs]
-    pairs = [asdict(evaluate(rows, signals=["avg_wd", "eigen_wd"]))["signals"] for rows in runs]
+    """The first seed in full, and every seed's AUROC. Each question has its own random numbers, so
+    the intervals over questions already include the noise of sampling."""
+    evaluations = [evaluate(rows) for rows in runs]
+    pair = asdict(evaluate(runs[0], signals=["avg_wd", "eigen_wd"]))
     return {
         "mode": mode,
-        **_mean(evaluations),
-        "two_scores_combined": _mean(pairs).get("combined"),
+        **asdict(evaluations[0]),
+        "two_scores_combined": pair["signals"].get("combined"),
         "auroc_by_seed": [
-            {name: quality["auroc"]["value"] for name, quality in evaluation["signals"].items()}
+            {name: quality.auroc.value for name, quality in evaluation.signals.items()}
             for evaluation in evaluations
         ],
     }
-
-
-def _mean(trees: list[Any]) -> Any:
-    if isinstance(trees[0], dict):
-        shared = [key for key in trees[0] if all(key in tree for tree in trees)]
-        return {key: _mean([tree[key] for tree in trees]) for key in shared}
-    return None if trees[0] is None else sum(trees) / len(trees)

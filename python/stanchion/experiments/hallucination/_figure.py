@@ -28,7 +28,7 @@ def draw_figure(sets: dict[str, dict[str, Any]]) -> Figure:
                 curves.plot(list(curve), list(curve.values()), color=colour, label=name)
         aurocs.axvline(0.5, color="grey", linestyle=":")
         aurocs.set(xlim=(0.3, 1), xlabel="AUROC, with 95% interval")
-        aurocs.set_title(f"{title}\n{result['mode']}, {result['rows']:.0f} rows", fontsize=10)
+        aurocs.set_title(f"{title}\n{result['mode']}, {result['rows']} rows", fontsize=10)
         curves.set(xlabel="answers withheld")
         curves.xaxis.set_major_formatter(PercentFormatter())
         for axes in (aurocs, curves):
