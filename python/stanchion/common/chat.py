@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from stanchion.ops._options import check_integer, check_number
+from stanchion._options import check_integer, check_number
 
 Conversation = Sequence[Mapping[str, str]]
 

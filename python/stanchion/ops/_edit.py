@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from stanchion import _cpu
+from stanchion._options import check_integer
 from stanchion.ops import _edit_reference
 from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats, require_finite
 from stanchion.ops._backend import Backend, choose
-from stanchion.ops._options import check_integer
 
 MAX_FEATURES = 65_536
 _SYMMETRY_TOLERANCE = 1e-4  # moments that were summed in float32 are a little asymmetric

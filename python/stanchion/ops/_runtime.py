@@ -1,7 +1,7 @@
 """Settings of the CPU kernels' shared runtime."""
 
 from stanchion import _cpu
-from stanchion.ops._options import check_integer
+from stanchion._options import check_integer
 
 MAX_THREADS = 1024
 

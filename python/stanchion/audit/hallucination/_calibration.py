@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, Rows, collect
 from stanchion.audit.hallucination._results import Detection
 from stanchion.common.fields import Row, number_of, text_of
 from stanchion.common.statistics import Floats, Labels
 from stanchion.common.stored import load_state, save_state
-from stanchion.ops._options import check_integer, check_number
 
 MIN_ROWS_OF_EACH_KIND = 10
 _KIND, _FORMAT_VERSION = "hallucination calibration", 1

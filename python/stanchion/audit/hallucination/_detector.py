@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _defaults, _files, _settings
 from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.audit.hallucination._results import Detection
@@ -13,7 +14,6 @@ from stanchion.audit.hallucination._scores import MAX_SAMPLES
 from stanchion.common.chat import ChatServer
 from stanchion.common.extras import require_extra
 from stanchion.common.fields import Row
-from stanchion.ops._options import check_integer, check_number
 
 
 class Detector:

@@ -7,9 +7,9 @@ from functools import lru_cache
 import numpy as np
 
 from stanchion import ops
+from stanchion._options import check_integer, check_number
 from stanchion.common.statistics import Floats
 from stanchion.ops._arrays import Array, FloatArray
-from stanchion.ops._options import check_integer, check_number
 from stanchion.ops._wasserstein import checked_clouds
 
 DIMENSIONS = 128

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from stanchion._options import check_integer
 from stanchion.common.models import Model, decoder_blocks
-from stanchion.ops._options import check_integer
 
 
 class _Reached(Exception):
