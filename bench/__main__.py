@@ -1,4 +1,4 @@
-"""python -m bench [NAME ...] [--rows FILE ...] [--output DIR]"""
+"""python -m bench [NAME ...] [--rows FILE ...] [--facts FILE] [--output DIR]"""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from rich.table import Table
 
 from stanchion import ops
 
-NAMES = ("wasserstein", "edit", "detector")
+NAMES = ("wasserstein", "edit", "detector", "editor")
 
 
 def main() -> None:
@@ -22,6 +22,7 @@ def main() -> None:
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default"
     )
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
+    parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
     parser.add_argument("--output", type=Path, default=Path("out/bench"), help="for the JSON files")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

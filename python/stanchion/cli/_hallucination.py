@@ -13,7 +13,7 @@ from stanchion.audit import hallucination
 from stanchion.audit.hallucination import _defaults
 from stanchion.audit.hallucination._files import check_files, judge_file, require_another_file
 from stanchion.cli import _hallucination_report as report
-from stanchion.cli._terminal import JsonFlag, print_json
+from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 
@@ -67,8 +67,8 @@ def detect(
         str, Option(metavar="JSON", help="Fields to add to each request.")
     ] = "{}",
     seed: Annotated[int, Option(help="Decides the samples.")] = 0,
-    device: Annotated[str | None, Option(help="Such as cpu or cuda. [default: the best]")] = None,
-    dtype: Annotated[str | None, Option(help="Such as float32 or bfloat16.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard an earlier output.")] = False,
     show: Show = 20,
     as_json: JsonFlag = False,

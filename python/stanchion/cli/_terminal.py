@@ -12,6 +12,8 @@ from rich.table import Table
 from stanchion.common.stored import to_json
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda. [default: the best]")]
+Dtype = Annotated[str | None, typer.Option(help="Such as float32 or bfloat16.")]
 
 # Control codes, overrides of the writing direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

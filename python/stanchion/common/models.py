@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -149,3 +149,15 @@ def fingerprint(model: Model) -> str:
             values = weight.detach().flatten()[:: weight.numel() // 4099 + 1]
             digest.update(values.float().signbit().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def weights_digest(weights: Iterable[torch.Tensor]) -> str:
+    """Changes with any one value. Widening half precision to float32 does not change it."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        if weight.is_meta:
+            raise ValueError("model must have all its weights in memory, and none offloaded")
+        digest.update(str(tuple(weight.shape)).encode())
+        for values in weight.detach().flatten().split(2**22):
+            digest.update(values.float().cpu().numpy())
+    return digest.hexdigest()

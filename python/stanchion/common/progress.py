@@ -10,7 +10,13 @@ Item = TypeVar("Item")
 
 
 def track(
-    items: Iterable[Item], description: str, *, total: int, done: int = 0, progress: bool
+    items: Iterable[Item],
+    description: str,
+    *,
+    total: int,
+    done: int = 0,
+    unit: str = "row",
+    progress: bool,
 ) -> Iterable[Item]:
     """`done` of the `total` items were finished before `items` began."""
     return tqdm(
@@ -18,7 +24,7 @@ def track(
         description,
         total=total,
         initial=done,
-        unit="row",
+        unit=unit,
         disable=not progress,
         smoothing=0,  # rows arrive in batches
         mininterval=0.1 if sys.stderr.isatty() else 30,

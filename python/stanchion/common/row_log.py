@@ -4,18 +4,14 @@ A row that is done again, after failing, goes to a journal beside the output, an
 its place when the log is closed or next opened.
 """
 
-import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from stanchion.common.stored import replace_atomically, to_json
+from stanchion.common.stored import replace_atomically, to_json, write_lock
 
 
 class RowLog:
@@ -30,13 +26,7 @@ class RowLog:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} must be a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Lock files stay behind, so they are kept out of the user's folder.
-        name = f"stanchion-{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}.lock"
-        try:
-            lock = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"{path} is being written by another run") from None
-        with lock:
+        with write_lock(path):
             log = cls(path)
             if overwrite or not path.exists():
                 log._journal.unlink(missing_ok=True)

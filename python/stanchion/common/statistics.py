@@ -21,6 +21,16 @@ class Estimate:
     high: float
 
 
+def share(values: Floats) -> Estimate:
+    """The mean of values in [0, 1], with Wilson's interval, which is wide for fractional ones."""
+    value, weight = float(np.mean(values)), _Z**2 / len(values)
+    centre = (value + weight / 2) / (1 + weight)
+    margin = (weight * value * (1 - value) + weight**2 / 4) ** 0.5 / (1 + weight)
+    return Estimate(
+        value, max(0.0, min(value, centre - margin)), min(1.0, max(value, centre + margin))
+    )
+
+
 def auroc(scores: Floats, positive: Labels) -> Estimate:
     """With DeLong's interval, on the logit scale so that it stays inside [0, 1]."""
     value, error = _mean_and_error(*_placements(scores, positive))

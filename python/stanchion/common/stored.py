@@ -1,9 +1,11 @@
 """Files that are written whole or not at all, and Stanchion's format for stored state."""
 
+import hashlib
 import json
 import math
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 
@@ -28,6 +31,19 @@ def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def write_lock(path: Path) -> Iterator[None]:
+    """Refuses a second run that would write the same file or folder."""
+    # Lock files stay behind, so they are kept out of the user's folder.
+    name = f"stanchion-{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}.lock"
+    try:
+        lock = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"{path} is being written by another run") from None
+    with lock:
+        yield
 
 
 def to_json(value: Any, *, indent: int | None = None) -> bytes:
@@ -64,7 +80,7 @@ def save_state(
 
 
 def load_state(
-    path: str | Path, kind: str, newest_version: int
+    path: str | Path, kind: str, newest_version: int, *, with_arrays: bool = True
 ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     """The details and arrays that `save_state` wrote."""
     try:
@@ -73,7 +89,8 @@ def load_state(
             if not isinstance(details, dict) or details.get("kind") != kind:
                 raise ValueError(f"{path} is not a saved {kind}")
             check_version(path, details.get("format_version"), newest_version)
-            return details, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys() if with_arrays else []
+            return details, {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged or is not a saved {kind}: {error}") from None
 

@@ -7,11 +7,12 @@ import json
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from stanchion.common.fields import plain_name
+from stanchion.common.fields import plain_name, text_of
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28
@@ -20,44 +21,72 @@ _SEPARATORS = ",;\t|"
 _FENCE = "```"  # around a table that was copied from Markdown
 
 
+Layouts = Sequence[Sequence[str]]  # sets of required columns, of which a table must have one
+
+
 class Record(NamedTuple):
     place: str  # such as "line 3", for messages
     fields: dict[str, Any]
 
 
-def read_table(path: str | Path, required: Sequence[str]) -> Iterator[Record]:
-    """The non-empty rows of a file, whose columns must include the `required` ones.
+def read_table(path: str | Path, *required: Sequence[str]) -> Iterator[Record]:
+    """The non-empty rows of a file, whose columns must include one of the `required` sets.
 
     The format follows the file's extension. Empty cells are None. Errors name the file.
     """
     path = Path(path)
-    is_gzipped = path.suffix.lower() == ".gz"
-    suffix = Path(path.stem if is_gzipped else path.name).suffix.lower()
-    if suffix not in _READERS:
+    if _suffix(path) not in _READERS:
         raise ValueError(
             f"{path}: the name must end in one of {', '.join(_READERS)}, or that + .gz"
         )
-    has_rows, missing, first_columns = False, set(required), ""
-    with gzip.open(path) if is_gzipped else path.open("rb") as file:
+    has_rows, missing, first_columns = False, [set(names) for names in required], ""
+    with _opened(path) as file:
+        for record in _READERS[_suffix(path)](file, required):
+            if all(map(_is_blank, record.fields.values())):
+                continue
+            if all(missing):
+                missing = [names - set(map(plain_name, record.fields)) for names in missing]
+                first_columns = first_columns or ", ".join(record.fields)
+            has_rows = True
+            yield record
+    if not has_rows:
+        raise ValueError(f"{path}: there are no rows")
+    if all(missing):
+        raise ValueError(
+            f"{path}: no row has {', '.join(sorted(missing[0]))}; found {first_columns}"
+        )
+
+
+def read_texts(path: str | Path) -> Iterator[str]:
+    """The `text` column of a table. Any other file, and a .txt, is read as lines of plain text."""
+    path = Path(path)
+    if _suffix(path) in _READERS.keys() - {".txt"}:
+        for record in read_table(path, ["text"]):
+            try:
+                yield text_of(record.fields, "text") or ""
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{path}, {record.place}: {error}") from None
+    else:
+        with _opened(path) as file:
+            yield from (text_of({"text": line}, "text") or "" for line in _lines(file))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:
-            for record in _READERS[suffix](cast(IO[bytes], file), required):
-                if all(map(_is_blank, record.fields.values())):
-                    continue
-                if missing:
-                    missing -= set(map(plain_name, record.fields))
-                    first_columns = first_columns or ", ".join(record.fields)
-                has_rows = True
-                yield record
+            yield cast(IO[bytes], file)
         except UnicodeDecodeError:
             raise ValueError(f"{path}: the text is not UTF-8; save it as UTF-8") from None
         except (EOFError, OSError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"{path}: the file is damaged or is not {suffix}: {error}") from None
+            kind = _suffix(path) or "text"
+            raise ValueError(f"{path}: the file is damaged or is not {kind}: {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
-    if not has_rows:
-        raise ValueError(f"{path}: there are no rows")
-    if missing:
-        raise ValueError(f"{path}: no row has {', '.join(sorted(missing))}; found {first_columns}")
 
 
 def _is_blank(cell: object) -> bool:
@@ -101,12 +130,12 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
             yield _object_record(f"line {number}", value)
 
 
-def _read_json_lines(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+def _read_json_lines(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     is_one_array = cast(io.BufferedReader, file).peek(1).startswith(b"[")
     return _read_json(file, required) if is_one_array else _json_lines(_lines(file))
 
 
-def _read_json(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+def _read_json(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     with io.TextIOWrapper(file, encoding="utf-8-sig") as stream:
         text = stream.read(MAX_JSON_CHARACTERS)
     if len(text) == MAX_JSON_CHARACTERS:
@@ -125,19 +154,18 @@ def _read_json(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
         yield _object_record(f"row {number}", value)
 
 
-def _has_columns(names: Iterable[object], required: Sequence[str]) -> bool:
-    return set(required) <= set(map(plain_name, names))
+def _has_columns(names: Iterable[object], required: Layouts) -> bool:
+    present = set(map(plain_name, names))
+    return any(present.issuperset(layout) for layout in required)
 
 
-def _no_header(required: Sequence[str]) -> ValueError:
+def _no_header(required: Layouts) -> ValueError:
     return ValueError(
-        f"none of the first {MAX_ROWS_ABOVE_HEADER} rows is a header with {', '.join(required)}"
+        f"none of the first {MAX_ROWS_ABOVE_HEADER} rows is a header with {', '.join(required[0])}"
     )
 
 
-def _below_header(
-    rows: Iterator[tuple[str, Sequence[Any]]], required: Sequence[str]
-) -> Iterator[Record]:
+def _below_header(rows: Iterator[tuple[str, Sequence[Any]]], required: Layouts) -> Iterator[Record]:
     header = next(cells for _, cells in rows if _has_columns(cells, required))
     names = ["" if _is_blank(cell) else str(cell).strip() for cell in header]
     for place, cells in rows:
@@ -158,7 +186,7 @@ def _below_header(
         yield Record(place, _without_repeats(pairs))
 
 
-def _find_header(lines: list[str], required: Sequence[str]) -> tuple[int, str]:
+def _find_header(lines: list[str], required: Layouts) -> tuple[int, str]:
     """How many lines lie above it, and the separator that splits it into the required names."""
     for above, line in enumerate(lines):
         for separator in _SEPARATORS:
@@ -169,7 +197,7 @@ def _find_header(lines: list[str], required: Sequence[str]) -> tuple[int, str]:
     raise _no_header(required)
 
 
-def _read_delimited(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+def _read_delimited(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = _lines(file, newline="")
     top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
@@ -203,7 +231,7 @@ def _read_delimited(file: IO[bytes], required: Sequence[str]) -> Iterator[Record
     return _below_header(rows(), required)
 
 
-def _read_workbook(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+def _read_workbook(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     import openpyxl
 
     try:
@@ -220,12 +248,12 @@ def _read_workbook(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]
         raise _no_header(required)
     if len(sheets) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in sheets)
-        raise ValueError(f"the sheets {titles} all have {', '.join(required)}; keep one")
+        raise ValueError(f"the sheets {titles} all have {', '.join(required[0])}; keep one")
     rows = ((f"row {number}", cells) for number, cells in enumerate(sheets[0].values, 1))
     return _below_header(rows, required)
 
 
-def _read_parquet(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
+def _read_parquet(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     from pyarrow import parquet
 
     batches = parquet.ParquetFile(file).iter_batches(batch_size=1024)
@@ -233,7 +261,7 @@ def _read_parquet(file: IO[bytes], required: Sequence[str]) -> Iterator[Record]:
         yield Record(f"row {number}", fields)
 
 
-_READERS: dict[str, Callable[[IO[bytes], Sequence[str]], Iterator[Record]]] = {
+_READERS: dict[str, Callable[[IO[bytes], Layouts], Iterator[Record]]] = {
     ".csv": _read_delimited,
     ".tsv": _read_delimited,
     ".txt": _read_delimited,

@@ -15,11 +15,11 @@ from transformers import DynamicCache
 from stanchion.audit.hallucination._answers import Tokens
 from stanchion.audit.hallucination._tap import Tap
 from stanchion.common.models import cache_argument
+from stanchion.common.token_tree import ROOT, TokenTree, attention_mask
 
 # Nodes per pass. Matrix products are at full speed by here, and attention between unrelated
 # nodes, which the mask discards, grows with it.
 CHUNK = 384
-_ROOT = -1
 
 
 class _NodeCache(DynamicCache):
@@ -64,9 +64,7 @@ class TreePass:
         self._tap = tap
         self._cache = _NodeCache()
         self._cache_argument = cache_argument(tap.model) or "past_key_values"
-        self._tokens: list[int] = []
-        self._parents: list[int] = []
-        self._depths: list[int] = []
+        self._tree = TokenTree()
         self._done = 0
         self._last_sight: dict[int, NDArray[np.bool_]] = {}
         self._tips: list[int] = []
@@ -74,7 +72,7 @@ class TreePass:
     def read(self, sequences: Sequence[Tokens], lengths: Sequence[int]) -> list[torch.Tensor]:
         """The states of each sequence's last `length` tokens."""
         paths = self._plant(sequences)
-        states = torch.cat([self._run(None)[0] for _ in range(0, len(self._tokens), CHUNK)])
+        states = torch.cat([self._run(None)[0] for _ in range(0, len(self._tree), CHUNK)])
         return [states[path[-length:]] for path, length in zip(paths, lengths, strict=True)]
 
     def start(self, prompts: Sequence[Tokens]) -> torch.Tensor:
@@ -85,32 +83,18 @@ class TreePass:
     def step(self, parents: list[int], tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The states of `tokens` and the logits after them, where each extends an open sequence."""
         pairs = zip(parents, tokens, strict=True)
-        self._tips = [self._add(self._tips[parent], token) for parent, token in pairs]
+        self._tips = [self._tree.add(self._tips[parent], token) for parent, token in pairs]
         return self._run_to_tips()
-
-    def _add(self, parent: int, token: int) -> int:
-        self._tokens.append(token)
-        self._parents.append(parent)
-        self._depths.append(0 if parent == _ROOT else self._depths[parent] + 1)
-        return len(self._tokens) - 1
 
     def _plant(self, sequences: Sequence[Tokens]) -> list[list[int]]:
         """Each sequence's nodes. Sorted order puts relatives in one chunk."""
-        children: dict[tuple[int, int], int] = {}
-        paths: list[list[int]] = [[] for _ in sequences]
-        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-            node = _ROOT
-            for token in sequences[index]:
-                if (node, token) not in children:
-                    children[node, token] = self._add(node, token)
-                node = children[node, token]
-                paths[index].append(node)
-        return paths
+        paths = {sequence: self._tree.plant(sequence) for sequence in sorted(map(tuple, sequences))}
+        return [paths[tuple(sequence)] for sequence in sequences]
 
     def _run_to_tips(self) -> tuple[torch.Tensor, torch.Tensor]:
         tips, rank = np.unique(self._tips, return_inverse=True)
         states, logits = [], []
-        for first in range(self._done, len(self._tokens), CHUNK):
+        for first in range(self._done, len(self._tree), CHUNK):
             wanted = self._tap.tensor(tips[(first <= tips) & (tips < first + CHUNK)] - first)
             chunk_states, output = self._run(wanted)
             states.append(chunk_states[wanted.to(chunk_states.device)])
@@ -120,20 +104,17 @@ class TreePass:
     def _run(self, logits_at: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         """Runs the next chunk; only up to the tapped layer, if no logits are wanted."""
         tap, cache = self._tap, self._cache
-        first, end = self._done, min(self._done + CHUNK, len(self._tokens))
+        first, end = self._done, min(self._done + CHUNK, len(self._tree))
         sight = self._sight(first, end)
         visible = np.flatnonzero(sight.any(axis=0))
-        cache.first_new, cache.total = first, len(self._tokens)
+        cache.first_new, cache.total = first, len(self._tree)
         cache.visible, cache.visible_before = tap.tensor(visible), len(visible) - (end - first)
-        dtype = tap.model.dtype
-        mask = torch.zeros(1, 1, end - first, len(visible), dtype=dtype, device=tap.device)
-        mask.masked_fill_(tap.tensor(~sight[:, visible]), torch.finfo(dtype).min)
         states, output = tap.run(
             stop=logits_at is None,
             only_last=False,
-            input_ids=tap.tensor([self._tokens[first:end]]),
-            position_ids=tap.tensor([self._depths[first:end]]),
-            attention_mask=mask,
+            input_ids=tap.tensor([self._tree.tokens[first:end]]),
+            position_ids=tap.tensor([self._tree.depths[first:end]]),
+            attention_mask=attention_mask(sight[:, visible], tap.model.dtype, tap.device),
             use_cache=True,
             logits_to_keep=1 if logits_at is None else logits_at,
             **{self._cache_argument: cache},
@@ -147,10 +128,10 @@ class TreePass:
         known = self._last_sight
         for node, row in zip(range(first, end), sight, strict=True):
             ancestor = node
-            while ancestor != _ROOT and ancestor not in known:
+            while ancestor != ROOT and ancestor not in known:
                 row[ancestor] = True
-                ancestor = self._parents[ancestor]
-            if ancestor != _ROOT:
+                ancestor = self._tree.parents[ancestor]
+            if ancestor != ROOT:
                 row[: len(known[ancestor])] |= known[ancestor]
             known[node] = row
         self._last_sight = dict(zip(range(first, end), sight, strict=True))

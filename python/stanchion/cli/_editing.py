@@ -1,0 +1,211 @@
+"""`stanchion edit`. The method is imported inside each command, because it loads torch."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from stanchion.cli import _editing_report as report
+from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
+
+group = typer.Typer(no_args_is_help=True, help="Write facts into a language model.")
+
+_FACTS_HELP = "A table with `prompt`, `subject` and `target_new`, or a CounterFact or zsRE file."
+FactsFile = Annotated[Path, Argument(metavar="FACTS", help=_FACTS_HELP)]
+Folder = Annotated[Path, Argument(metavar="DIR", help="The output of `edit apply`.")]
+ModelName = Annotated[str, Option(help="The name or folder of the model to edit.")]
+Corpus = Annotated[
+    Path,
+    Option(
+        metavar="CORPUS",
+        help="Text on which the model should stay as it is: plain, or a table with `text`.",
+    ),
+]
+Module = Annotated[
+    str | None, Option(help="The linear map to edit within a layer. [default: the MLP's last]")
+]
+MaxTokens = Annotated[int | None, Option(help="How much of CORPUS to read. [default: 200000]")]
+
+
+@group.command()
+def apply(
+    facts: FactsFile,
+    model: ModelName,
+    text: Corpus,
+    output: Annotated[Path, Option(metavar="DIR", help="The folder to write, or to resume.")],
+    layers: Annotated[
+        str | None, Option(help="Such as 3, 0-6 or 2,4,6. [default: seven in the lower half]")
+    ] = None,
+    regularization: Annotated[
+        str | None,
+        Option(help="λ, for all layers or for each; higher is gentler. [default: from the keys]"),
+    ] = None,
+    module: Module = None,
+    max_steps: Annotated[int | None, Option(help="Of the search for a target.")] = None,
+    max_tokens: MaxTokens = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write facts into a copy of a model."""
+    from stanchion.repair import editing
+    from stanchion.repair.editing._folder import EditedFolder
+
+    chosen = editing.read_facts(facts)
+    options = _given(
+        layers=layers and _layers(layers),
+        regularization=regularization and _numbers(regularization),
+        module=module,
+        descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
+        max_tokens=max_tokens,
+    )
+    with EditedFolder.locked(output, new=True) as folder:
+        editor = folder.start(model, chosen, text, options, device=device, dtype=dtype)
+        folder.write(editor, chosen)
+    report.print_answers(editor.answers(chosen), output, len(editor.facts), as_json=as_json)
+
+
+@group.command()
+def add(
+    directory: Folder,
+    facts: FactsFile,
+    replace: Annotated[
+        bool, Option("--replace", help="Let a fact take the place of the one with its prompt.")
+    ] = False,
+    device: Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add facts to an edited model."""
+    from stanchion.repair import editing
+    from stanchion.repair.editing._folder import EditedFolder
+
+    chosen = editing.read_facts(facts)
+    with EditedFolder.locked(directory) as folder:
+        editor = folder.resume(device)
+        folder.write(editor, chosen, replace=replace)
+    report.print_answers(editor.answers(chosen), directory, len(editor.facts), as_json=as_json)
+
+
+@group.command()
+def remove(
+    directory: Folder,
+    facts: Annotated[Path | None, Argument(metavar="[FACTS]", help=_FACTS_HELP)] = None,
+    prompt: Annotated[list[str] | None, Option(help="The prompt of a fact; repeatable.")] = None,
+    device: Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Take facts out of an edited model."""
+    from stanchion.repair import editing
+    from stanchion.repair.editing._folder import EditedFolder
+
+    prompts = [*(prompt or []), *(f.prompt for f in editing.read_facts(facts or []))]
+    if not prompts:
+        raise ValueError("FACTS or --prompt must name the facts to remove")
+    with EditedFolder.locked(directory) as folder:
+        editor = folder.resume(device)
+        before = editor.facts
+        editor.remove(prompts)
+        folder.write(editor, [])
+    kept = set(editor.facts)
+    answers = editor.answers([fact for fact in before if fact not in kept])
+    report.print_answers(answers, directory, len(kept), as_json=as_json, removed=True)
+
+
+@group.command("list")
+def list_facts(directory: Folder, as_json: JsonFlag = False) -> None:
+    """Print the facts in an edited model's ledger."""
+    from stanchion.repair.editing._folder import EditedFolder
+
+    report.print_facts(EditedFolder(directory).facts(), as_json=as_json)
+
+
+@group.command()
+def evaluate(
+    directory: Folder,
+    facts: Annotated[
+        Path | None, Argument(metavar="[FACTS]", help=f"{_FACTS_HELP} [default: the ledger's]")
+    ] = None,
+    text: Annotated[
+        Path | None, Option(help="For the perplexity; other text than the edits were given.")
+    ] = None,
+    device: Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Score an edited model beside its base model."""
+    from stanchion.repair import editing
+    from stanchion.repair.editing._folder import EditedFolder
+
+    folder = EditedFolder(directory)
+    chosen = editing.read_facts(facts) if facts else folder.facts()
+    editor = folder.resume(device)
+
+    def score() -> editing.Evaluation:
+        model, tokenizer = editor.model, editor.tokenizer
+        return editing.evaluate(model, chosen, tokenizer=tokenizer, text=text, progress=True)
+
+    with editor.disabled():
+        base = score()
+    if as_json:
+        print_json({"base": asdict(base), "edited": asdict(score())})
+    else:
+        report.print_evaluations(base, score())
+
+
+@group.command()
+def search(
+    facts: FactsFile,
+    model: ModelName,
+    text: Corpus,
+    layers: Annotated[
+        list[str] | None, Option(help="A choice, such as 3 or 0-6; repeatable. [default: three]")
+    ] = None,
+    sample: Annotated[int, Option(help="How many of the facts to try.")] = 32,
+    module: Module = None,
+    max_tokens: MaxTokens = None,
+    seed: Annotated[int, Option(help="Decides the sample.")] = 0,
+    device: Device = None,
+    dtype: Dtype = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare layers and λ on a sample of the facts."""
+    from stanchion.common.models import load_model
+    from stanchion.repair import editing
+
+    chosen, choices = editing.read_facts(facts), [_layers(choice) for choice in layers or []]
+    loaded, tokenizer = load_model(model, device=device, dtype=dtype)
+    trials = editing.search(
+        loaded,
+        chosen,
+        text=text,
+        tokenizer=tokenizer,
+        layers=choices,
+        module=module,
+        sample=sample,
+        seed=seed,
+        progress=True,
+        **_given(max_tokens=max_tokens),
+    )
+    report.print_trials(trials, as_json=as_json)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _layers(text: str) -> list[int]:
+    try:
+        spans = [[int(end) for end in part.split("-", 1)] for part in text.split(",")]
+    except ValueError:
+        spans = []
+    if not spans or not all(span[0] <= span[-1] < 10_000 for span in spans):
+        raise ValueError(f"--layers must be such as 3, 0-6 or 2,4,6, got {text!r}")
+    return [layer for span in spans for layer in range(span[0], span[-1] + 1)]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--regularization must be numbers and commas, got {text!r}") from None

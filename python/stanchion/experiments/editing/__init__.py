@@ -1,0 +1,35 @@
+"""Our editor against batch MEMIT, one-by-one MEMIT and AlphaEdit, as the edits add up."""
+
+from stanchion.experiments._outcome import Outcome, Setup
+from stanchion.experiments.editing import _data
+from stanchion.experiments.editing._claims import judge_claims
+from stanchion.experiments.editing._figure import draw_figure
+from stanchion.experiments.editing._long_run import perturbation_curves
+from stanchion.experiments.editing._runs import ALPHA_EDIT, BATCH, ONE_BY_ONE, Runs
+
+MODEL, COUNTS = "openai-community/gpt2", (100, 250, 500, 1000, _data.EDITS)
+QUICK_MODEL, QUICK_COUNTS = "distilbert/distilgpt2", (8, 16)
+
+
+def run(setup: Setup) -> Outcome:
+    model, counts = (QUICK_MODEL, QUICK_COUNTS) if setup.quick else (MODEL, COUNTS)
+    data = _data.make_up(model) if setup.quick else _data.load(setup)
+    runs = Runs(model, data, counts, setup.output / ("quick-runs" if setup.quick else "runs"))
+    curves = runs.ours() | {
+        BATCH: runs.batch_memit(),
+        ONE_BY_ONE: runs.one_by_one_memit(),
+        ALPHA_EDIT: runs.alpha_edit(),
+    }
+    # Nothing in an edit is random, so further sets of facts take the place of seeds.
+    further = [
+        {"unedited": runs.unedited(number), "ours": runs.ours_in_one_call(number)}
+        for number in range(1, len(data.fact_sets))
+    ]
+    measurements = {
+        "model": model,
+        "unedited": runs.unedited(0),
+        "curves": curves,
+        "further_sets": further,
+        "long_run": perturbation_curves(),
+    }
+    return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))

@@ -1,0 +1,342 @@
+"""The editor: a model, and a ledger of the facts that are written into it."""
+
+import copy
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from stanchion.common.fields import text_of
+from stanchion.common.models import Model, Tokenizer, inference, load_model, weights_digest
+from stanchion.common.progress import track
+from stanchion.repair.editing import _moments, _regularization
+from stanchion.repair.editing._answers import Answer, continuations
+from stanchion.repair.editing._facts import (
+    Fact,
+    Facts,
+    conflict,
+    is_same_edit,
+    map_or_name_problems,
+    read_facts,
+)
+from stanchion.repair.editing._layer import Floats, Layer
+from stanchion.repair.editing._ledger import Base, Entry, Ledger
+from stanchion.repair.editing._locator import Locator, Reading
+from stanchion.repair.editing._subjects import Ascent
+from stanchion.repair.editing._targets import Descent
+
+# The share of the lower layers' miss that a layer makes up for.
+_CARRY = 0.5
+
+
+class Editor:
+    """Writes facts into the MLPs of a Hugging Face causal language model, in place.
+
+    With one layer, the weights always equal those of one joint solve over the ledger, whatever was
+    added and removed in whichever order. With several, they do after `replay`. A call that raises
+    leaves the model and the ledger as they were.
+
+    Args:
+        model: A name, a folder or a loaded model.
+        text: Ordinary text, on which the model should stay as it is: a plain text file, a table
+            with `text`, or an iterable of strings.
+        layers: Those to edit. By default up to seven, spread over the lower half of the model.
+        module: The linear map to edit, named within a layer. By default the MLP's last.
+        regularization: λ, for all layers or for each. Higher values make weaker edits, which harm
+            less. By default it is derived from the keys.
+        descent: How targets are searched for.
+        max_tokens: How much of the text's start to read.
+        cache: A folder for the text's statistics, True for ~/.cache/stanchion/editing, or False.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | Model,
+        *,
+        text: _moments.Text,
+        tokenizer: str | Path | Tokenizer | None = None,
+        layers: int | Sequence[int] | None = None,
+        module: str | None = None,
+        regularization: float | Sequence[float] | None = None,
+        descent: Descent | None = None,
+        max_tokens: int = _moments.MAX_TOKENS,
+        cache: bool | str | Path = True,
+        progress: bool = False,
+    ) -> None:
+        locator = Locator(model, tokenizer=tokenizer, layers=layers, module=module)
+        if regularization is not None:
+            regularization = _regularization.per_layer(regularization, len(locator.layers))
+        moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
+        scales = regularization or _regularization.derive(locator, moments)
+        base = _base(locator, moments, scales, descent or Descent(), _rest_digest(locator))
+        self._start(locator, Ledger(base, [weights_digest(_edited_weights(locator))]), progress)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | Path,
+        model: str | Path | Model,
+        *,
+        tokenizer: str | Path | Tokenizer | None = None,
+        progress: bool = False,
+    ) -> Self:
+        """Resumes a saved ledger, on its base model or on that model as it was at any save."""
+        ledger = Ledger.load(Path(folder))
+        model, tokenizer = load_model(model, tokenizer)
+        refusal = f"the ledger in {folder} was made for another base model, or another dtype"
+        try:
+            base = ledger.base
+            locator = Locator(model, tokenizer=tokenizer, layers=base.layers, module=base.module)
+        except ValueError as error:
+            raise ValueError(f"{refusal}: {error}") from None
+        is_known = weights_digest(_edited_weights(locator)) in ledger.known_digests
+        if not is_known or _rest_digest(locator) != base.rest_digest:
+            raise ValueError(refusal)
+        editor = cls.__new__(cls)
+        editor._start(locator, ledger, progress)
+        return editor
+
+    @classmethod
+    def _without_digests(
+        cls, locator: Locator, moments: list[Floats], scales: tuple[float, ...]
+    ) -> Self:
+        """For trials that are never saved. Hashing a large model would take longer than they do."""
+        editor = cls.__new__(cls)
+        editor._start(locator, Ledger(_base(locator, moments, scales, Descent(), ""), []), False)
+        return editor
+
+    def _start(self, locator: Locator, ledger: Ledger, progress: bool) -> None:
+        self._locator, self._ledger, self._progress = locator, ledger, progress
+        self._prepared: dict[tuple[str, str, str], tuple[Floats, Floats]] = {}
+        self._is_enabled = True
+        base, sites = ledger.base, map(locator._network.site, locator.layers)
+        self._layers = [
+            Layer(site, torch.from_numpy(weight).to(site.weight), moment, scale)
+            for site, weight, moment, scale in zip(
+                sites, base.weights, base.moments, base.regularization, strict=True
+            )
+        ]
+        if ledger.entries:
+            for index, layer in enumerate(self._layers):
+                layer.write(layer.restart(*_rows(ledger.entries.values(), index)))
+        self._show()
+
+    @property
+    def model(self) -> Model:
+        return self._locator.model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._locator.tokenizer
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self._locator.layers
+
+    @property
+    def regularization(self) -> tuple[float, ...]:
+        """λ, per layer."""
+        return self._ledger.base.regularization
+
+    @property
+    def facts(self) -> list[Fact]:
+        return [entry.fact for entry in self._ledger.entries.values()]
+
+    @property
+    def is_batch_equivalent(self) -> bool:
+        """Whether the weights are those of adding all of `facts` to a new editor in one call."""
+        return self._ledger.is_batch_equivalent
+
+    def prepare(self, facts: Facts) -> None:
+        """Finds the targets of facts that will be added later. Many at once cost less each."""
+        self._prepare(read_facts(facts))
+
+    def add(self, facts: Facts) -> None:
+        """Takes a fact, rows or a table file. The cost does not grow with the ledger.
+
+        Facts that are in the ledger already are skipped, and one that contradicts it is refused.
+        """
+        self._update(added=self._unknown(read_facts(facts), may_conflict=False))
+
+    def replace(self, facts: Facts) -> None:
+        """Like `add`, but a fact takes the place of the one with its prompt."""
+        added = self._unknown(read_facts(facts), may_conflict=True)
+        self._update(added, [fact.prompt for fact in added if fact.prompt in self._ledger.entries])
+
+    def remove(self, facts: str | Fact | Iterable[str | Fact]) -> None:
+        """Takes facts, or their prompts."""
+        items = [facts] if isinstance(facts, str | Fact) else facts
+        prompts = [text_of({"prompt": getattr(f, "prompt", f)}, "prompt") or "" for f in items]
+        if absent := [prompt for prompt in prompts if prompt not in self._ledger.entries]:
+            raise ValueError(f"no fact in the ledger has the prompt {absent[0]!r}")
+        self._update(removed=list(dict.fromkeys(prompts)))
+
+    def replay(self) -> None:
+        """Makes the weights batch-equivalent, from the stored targets, by reading every fact."""
+        if not self.is_batch_equivalent:
+            with self._transaction():
+                entries, self._ledger.entries = list(self._ledger.entries.values()), {}
+                self._write_upward(entries, replaying=True)
+                self._ledger.is_batch_equivalent = True
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        """Inside, the model has its base weights, bit for bit."""
+        was_enabled, self._is_enabled = self._is_enabled, False
+        try:
+            self._show()
+            yield
+        finally:
+            self._is_enabled = was_enabled
+            self._show()
+
+    def answers(self, facts: Facts | None = None) -> list[Answer]:
+        """The greedy continuation of each prompt, without and with the edits. By default of all."""
+        chosen = self.facts if facts is None else read_facts(facts)
+        with self.disabled():
+            before = continuations(self._locator, chosen, "Answers before", self._progress)
+        after = continuations(self._locator, chosen, "Answers after", self._progress)
+        return [
+            Answer(fact.prompt, fact.target_new, old, new, holds)
+            for fact, (old, _), (new, holds) in zip(chosen, before, after, strict=True)
+        ]
+
+    def save(self, folder: str | Path) -> None:
+        """Stores the ledger, but not the model. A kill leaves the previous save or this one."""
+        digest = weights_digest(layer.edited for layer in self._layers)
+        if digest not in self._ledger.known_digests:
+            self._ledger.known_digests.append(digest)
+        self._ledger.save(Path(folder))
+
+    def _show(self) -> None:
+        for layer in self._layers:
+            layer.show(edited=self._is_enabled)
+
+    def _unknown(self, facts: list[Fact], *, may_conflict: bool) -> list[Fact]:
+        def is_new(fact: Fact) -> bool:
+            entry = self._ledger.entries.get(fact.prompt)
+            if entry is not None and not may_conflict and not is_same_edit(entry.fact, fact):
+                raise ValueError(f"{conflict(entry.fact, fact)} in the ledger; replace that one")
+            return entry is None or not is_same_edit(entry.fact, fact)
+
+        marks = map_or_name_problems(is_new, facts, place=lambda fact: fact.source)
+        return [fact for fact, mark in zip(facts, marks, strict=True) if mark]
+
+    def _prepare(self, facts: list[Fact]) -> None:
+        unknown = self._unknown(facts, may_conflict=True)
+        if todo := [fact for fact in unknown if _edit_of(fact) not in self._prepared]:
+            with self.disabled():
+                descent = self._ledger.base.descent
+                found = self._locator.targets(todo, descent=descent, progress=self._progress)
+            self._keep(todo, found)
+
+    def _keep(self, facts: list[Fact], targets: Reading) -> None:
+        pairs = zip(targets.vectors, targets.states, strict=True)
+        self._prepared.update(zip(map(_edit_of, facts), pairs, strict=True))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        ledger, edited = self._ledger, [layer.edited for layer in self._layers]
+        self._ledger = replace(ledger, entries=copy.copy(ledger.entries))
+        try:
+            with inference(self.model):
+                yield
+        except BaseException:
+            self._ledger = ledger
+            for layer, weight in zip(self._layers, edited, strict=True):
+                layer.edited, layer.solver = weight, None  # rebuilt from the ledger when needed
+            raise
+        finally:
+            self._show()
+
+    def _update(self, added: Sequence[Fact] = (), removed: Sequence[str] = ()) -> None:
+        if not added and not removed:
+            return
+        self._prepare(list(added))
+        with self._transaction():
+            if removed:
+                self._take_out([self._ledger.entries.pop(prompt) for prompt in removed])
+            self._ledger.is_batch_equivalent = len(self._layers) == 1 or not self._ledger.entries
+            if added:
+                blank = np.empty(0, np.float32)
+                entries = [Entry(f, *self._prepared[_edit_of(f)], blank, blank) for f in added]
+                self._write_upward(entries, replaying=False)
+        for fact in added:
+            del self._prepared[_edit_of(fact)]
+
+    def _take_out(self, entries: list[Entry]) -> None:
+        rest = self._ledger.entries.values()
+        for index, layer in enumerate(self._layers):
+            if not rest:
+                layer.edited, layer.solver = layer.base, None
+                continue
+            try:
+                if layer.solver is not None:
+                    layer.solver.remove(*_rows(entries, index))
+            except ValueError:  # too few digits would be left
+                layer.solver = None
+            layer.write(layer.solver or layer.restart(*_rows(rest, index)))
+
+    def _write_upward(self, entries: list[Entry], *, replaying: bool) -> None:
+        """Each layer reads the facts' keys through the layers below it, as just edited."""
+        requests = self._locator._encoder.requests([entry.fact for entry in entries])
+        ascent = Ascent(self._locator._network, requests)
+        keys, targets = [], []
+        steps = enumerate(zip(self.layers, self._layers, strict=True))
+        progress = self._progress and len(entries) > 1
+        for index, (number, layer) in track(
+            steps, "Solving", total=len(self._layers), unit="layer", progress=progress
+        ):
+            layer.show(edited=False)
+            found, states = (tensor.numpy() for tensor in ascent.read(number))
+            shifts = np.array([entry.shifts[index] for entry in entries])
+            miss = np.array([entry.states[index] for entry in entries]) - shifts - states
+            keys.append(found)
+            targets.append(shifts + _CARRY * miss if index else shifts)
+            solver = layer.solver
+            if solver is None or replaying:
+                solver = layer.restart(*_rows(self._ledger.entries.values(), index))
+            solver.add(keys[-1], targets[-1])
+            layer.write(solver)
+            layer.show(edited=True)
+        for entry, *rows in zip(entries, np.stack(keys, 1), np.stack(targets, 1), strict=True):
+            self._ledger.entries[entry.fact.prompt] = entry._replace(keys=rows[0], targets=rows[1])
+
+
+def _edit_of(fact: Fact) -> tuple[str, str, str]:
+    return fact.prompt, fact.subject, fact.target_new
+
+
+def _rows(entries: Iterable[Entry], index: int) -> tuple[Floats, Floats]:
+    pairs = [(entry.keys[index], entry.targets[index]) for entry in entries]
+    return np.array([key for key, _ in pairs]), np.array([target for _, target in pairs])
+
+
+def _base(
+    locator: Locator,
+    moments: list[Floats],
+    scales: tuple[float, ...],
+    descent: Descent,
+    digest: str,
+) -> Base:
+    weights = [
+        weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32)).numpy()
+        for weight in _edited_weights(locator)
+    ]
+    packed = [_moments.pack(moment) for moment in moments]
+    identity = secrets.token_hex(16)
+    return Base(identity, locator.module, locator.layers, scales, descent, digest, weights, packed)
+
+
+def _edited_weights(locator: Locator) -> list[torch.Tensor]:
+    return [locator._network.site(layer).weight for layer in locator.layers]
+
+
+def _rest_digest(locator: Locator) -> str:
+    edited = set(map(id, _edited_weights(locator)))
+    return weights_digest(w for w in locator.model.parameters() if id(w) not in edited)

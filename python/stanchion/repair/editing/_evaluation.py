@@ -1,0 +1,155 @@
+"""How well a model holds some facts, and what else it kept."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stanchion._options import check_integer
+from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.progress import track
+from stanchion.common.statistics import Estimate, share
+from stanchion.common.token_tree import TokenTree
+from stanchion.repair.editing._facts import Fact, Facts, map_or_name_problems, read_facts
+from stanchion.repair.editing._moments import Text, windows
+from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._prompts import Encoder, Line, Tokens, passes
+
+PERPLEXITY_TOKENS = 20_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Shares, averaged within each fact first. One is None if no fact has the fields for it.
+
+    A model prefers the answer with the lower mean negative log-likelihood per token.
+
+    Attributes:
+        efficacy: Prompts after which the new answer is preferred to `target_true`.
+        generalisation: The same for paraphrases.
+        specificity: Neighbouring prompts after which their own answer is preferred to the new one.
+        generated: Prompts after which greedy decoding writes the whole new answer.
+        generated_on_paraphrases: The same for paraphrases.
+        token_accuracy: The new answer's tokens that come first, given those before them.
+        perplexity: On the text, if one was given.
+    """
+
+    facts: int
+    efficacy: Estimate | None
+    generalisation: Estimate | None
+    specificity: Estimate | None
+    generated: Estimate
+    generated_on_paraphrases: Estimate | None
+    token_accuracy: Estimate
+    perplexity: float | None
+
+
+class _Score(NamedTuple):
+    surprise: float
+    accuracy: float
+
+
+def evaluate(
+    model: str | Path | Model,
+    facts: Facts,
+    *,
+    tokenizer: str | Path | Tokenizer | None = None,
+    text: Text | None = None,
+    max_tokens: int = PERPLEXITY_TOKENS,
+    progress: bool = False,
+) -> Evaluation:
+    """Scores a model as it is, edited by any method or not at all.
+
+    Args:
+        text: For the perplexity. Use other text than the editor's statistics came from.
+        max_tokens: How much of the text's start to read.
+    """
+    if not (chosen := read_facts(facts)):
+        raise ValueError("facts must not be empty")
+    model, tokenizer = load_model(model, tokenizer)
+    # No map is edited here, so none has to be found.
+    network, encoder = Network(model, module=""), Encoder(model, tokenizer)
+    check_integer("max_tokens", max_tokens, 2)
+    pieces = None if text is None else windows(encoder, text, max_tokens)
+    lines = map_or_name_problems(
+        lambda fact: {pair: encoder.line(*pair) for pair in _pairs(fact)},
+        chosen,
+        place=lambda fact: fact.source,
+    )
+    todo = track(lines, "Scoring", total=len(lines), unit="fact", progress=progress)
+    with inference(model):
+        batches = passes((item for of_fact in todo for item in of_fact.items()), _size)
+        scores = {
+            pair: score
+            for batch in batches
+            for (pair, _), score in zip(batch, _score(network, [x for _, x in batch]), strict=True)
+        }
+        perplexity = None if pieces is None else _perplexity(network, pieces, progress)
+
+    def prefers(prompt: str, answer: str, other: str) -> bool:
+        return scores[prompt, answer].surprise < scores[prompt, other].surprise
+
+    def mean(per_fact: list[list[bool]]) -> Estimate | None:
+        means = [np.mean(values) for values in per_fact if values]
+        return share(np.array(means)) if means else None
+
+    changed = [
+        (f, f.target_true) for f in chosen if f.target_true and f.target_true != f.target_new
+    ]
+    accuracies = np.array([scores[f.prompt, f.target_new].accuracy for f in chosen])
+    return Evaluation(
+        len(chosen),
+        mean([[prefers(f.prompt, f.target_new, true)] for f, true in changed]),
+        mean([[prefers(p, f.target_new, true) for p in f.paraphrases] for f, true in changed]),
+        mean(
+            [
+                [prefers(*n, f.target_new) for n in f.neighbors if n[1] != f.target_new]
+                for f in chosen
+            ]
+        ),
+        share((accuracies == 1).astype(float)),
+        mean([[scores[p, f.target_new].accuracy == 1 for p in f.paraphrases] for f in chosen]),
+        share(accuracies),
+        perplexity,
+    )
+
+
+def log_probabilities(network: Network, window: Tokens) -> Tensor:
+    """Of the next token, after each token but the last."""
+    inputs = {"input_ids": network.tensor([window]), "use_cache": False}
+    return network.logits(inputs, np.arange(len(window) - 1)).log_softmax(1)
+
+
+def _pairs(fact: Fact) -> Iterator[tuple[str, str]]:
+    for prompt in (fact.prompt, *fact.paraphrases):
+        yield from ((prompt, answer) for answer in (fact.target_new, fact.target_true) if answer)
+    for prompt, answer in fact.neighbors:
+        yield from ((prompt, answer), (prompt, fact.target_new))
+
+
+def _size(item: tuple[object, Line]) -> int:
+    return sum(map(len, item[1])) // 2  # two answers usually share their prompt
+
+
+def _score(network: Network, lines: Sequence[Line]) -> Iterator[_Score]:
+    tree = TokenTree()
+    paths = [tree.plant(x.before + x.after + x.answer[:-1])[-len(x.answer) :] for x in lines]
+    nodes = np.unique(np.concatenate(paths))
+    table = network.logits(network.inputs(tree), nodes).log_softmax(1).cpu().numpy()
+    best = table.argmax(1)
+    for path, line in zip(paths, lines, strict=True):
+        rows = np.searchsorted(nodes, path)
+        yield _Score(-table[rows, line.answer].mean(), np.mean(best[rows] == line.answer))
+
+
+def _perplexity(network: Network, pieces: list[Tokens], progress: bool) -> float:
+    surprises = []
+    for window in track(pieces, "Perplexity", total=len(pieces), unit="window", progress=progress):
+        if len(window) > 1:
+            table = log_probabilities(network, window)
+            surprises.append(-table[range(len(table)), window[1:]].cpu())
+    return float(torch.cat(surprises).double().mean().exp())

@@ -1,0 +1,38 @@
+"""One edited matrix: its base weights, its solver, and which of the two weights the model has."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stanchion import ops
+from stanchion.repair.editing._moments import unpack
+from stanchion.repair.editing._network import as_matrix
+
+Floats = NDArray[np.float32]
+
+
+class Layer:
+    """Neither `base` nor `edited` is ever written to. The model is pointed at one or the other."""
+
+    def __init__(self, site: torch.nn.Module, base: torch.Tensor, moment: Floats, scale: float):
+        self._site, self._packed_moment, self._scale = site, moment, scale
+        self.base = self.edited = base
+        self.solver: ops.EditSolver | None = None
+
+    def show(self, *, edited: bool) -> None:
+        self._site.get_parameter("weight").data = self.edited if edited else self.base
+
+    def restart(self, keys: Floats, targets: Floats) -> ops.EditSolver:
+        """A new solver, which holds these edits."""
+        self.solver = None  # frees its memory first
+        regularizer = np.multiply(unpack(self._packed_moment), self._scale, dtype=np.float64)
+        self.solver = ops.EditSolver(regularizer, len(as_matrix(self._site, self.base)))
+        if len(keys):
+            self.solver.add(keys, targets)
+        return self.solver
+
+    def write(self, solver: ops.EditSolver) -> None:
+        """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
+        total = torch.from_numpy(solver.delta).add_(as_matrix(self._site, self.base).cpu())
+        self.edited = torch.empty_like(self.base)
+        as_matrix(self._site, self.edited).copy_(total.to(self.base.dtype))

@@ -1,0 +1,126 @@
+"""What an edit needs to know about a model: keys, their moments, and targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stanchion._options import check_integer
+from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.progress import track
+from stanchion.repair.editing import _moments
+from stanchion.repair.editing._facts import Facts, read_facts
+from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._prompts import Encoder, Request, passes
+from stanchion.repair.editing._subjects import Ascent
+from stanchion.repair.editing._targets import Descent, find_shifts
+
+_MAX_DEFAULT_LAYERS = 7
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Two arrays of shape (facts, layers, features), taken at each subject's last token.
+
+    Attributes:
+        vectors: The keys from `Locator.keys`, or the shifts from `Locator.targets`.
+        states: The layers' outputs; from `Locator.targets`, once they are shifted.
+    """
+
+    vectors: NDArray[np.float32]
+    states: NDArray[np.float32]
+
+
+class Locator:
+    """Measures a model as it is at each call, and never changes it.
+
+    `Editor` uses one. Use your own to build another update rule on the same measurements.
+
+    Args:
+        model: A name, a folder or a loaded causal language model.
+        layers: Those to edit. By default up to seven, spread over the lower half of the model.
+        module: The linear map to edit, named within a layer. By default the MLP's last.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | Model,
+        *,
+        tokenizer: str | Path | Tokenizer | None = None,
+        layers: int | Sequence[int] | None = None,
+        module: str | None = None,
+    ) -> None:
+        self.model, self.tokenizer = load_model(model, tokenizer)
+        self._network = Network(self.model, module)
+        self._encoder = Encoder(self.model, self.tokenizer)
+        self.module = self._network.module
+        self.layers = _choose_layers(layers, len(self._network.blocks))
+        with inference(self.model):
+            self._network.check(self.layers, self._encoder.plain("one two three four five"))
+
+    def moments(
+        self,
+        text: _moments.Text,
+        *,
+        max_tokens: int = _moments.MAX_TOKENS,
+        cache: bool | str | Path = True,
+        progress: bool = False,
+    ) -> list[NDArray[np.float32]]:
+        """Per layer, the mean of k kᵀ over the keys of ordinary text, made positive definite.
+
+        Args:
+            text: A plain text file, a table with `text`, or an iterable of strings.
+            max_tokens: How much of the text's start to read.
+            cache: A folder for the results, True for ~/.cache/stanchion/editing, or False.
+        """
+        windows = _moments.windows(self._encoder, text, check_integer("max_tokens", max_tokens, 2))
+        folder = _moments.cache_folder(cache)
+        with inference(self.model):
+            return _moments.second_moments(self._network, self.layers, windows, folder, progress)
+
+    def keys(self, facts: Facts) -> Reading:
+        """The inputs of the edited maps: the mean of the bare prompt's and a prefixed one's."""
+        ascent = Ascent(self._network, self._requests(facts))
+        with inference(self.model):
+            keys, states = zip(*map(ascent.read, self.layers), strict=True)
+        return Reading(torch.stack(keys, 1).numpy(), torch.stack(states, 1).numpy())
+
+    def targets(
+        self, facts: Facts, *, descent: Descent | None = None, progress: bool = False
+    ) -> Reading:
+        """The shifts of the layers' outputs that, together, give each fact's new answer."""
+        requests, descent = self._requests(facts), descent or Descent()
+        todo = track(requests, "Targets", total=len(requests), unit="fact", progress=progress)
+        with inference(self.model):
+            found = [
+                find_shifts(self._network, self.layers, batch, descent)
+                for batch in passes(todo, Request.size)
+            ]
+        shifts, states = (torch.cat(part).numpy() for part in zip(*found, strict=True))
+        if not np.isfinite(states).all():
+            raise ValueError(f"the targets overflow in {self.model.dtype}; use float32 or bfloat16")
+        return Reading(shifts, states)
+
+    def _requests(self, facts: Facts) -> list[Request]:
+        if not (requests := self._encoder.requests(read_facts(facts))):
+            raise ValueError("facts must not be empty")
+        return requests
+
+
+def spread(first: int, last: int) -> tuple[int, ...]:
+    """As many layers as are worth their memory, from `first` to `last`."""
+    return tuple(sorted({round(k) for k in np.linspace(first, last, _MAX_DEFAULT_LAYERS)}))
+
+
+def _choose_layers(layers: int | Sequence[int] | None, depth: int) -> tuple[int, ...]:
+    if layers is None:
+        # A shift in the last layer could reach no later token.
+        return spread(0, max(0, min(depth // 2, depth - 2)))
+    listed = list(layers) if isinstance(layers, Sequence | np.ndarray) else [layers]
+    chosen = sorted(check_integer("layers", layer, 0, max(0, depth - 2)) for layer in listed)
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise ValueError(f"layers must be one or more distinct layers, got {layers!r}")
+    return tuple(chosen)

@@ -1,0 +1,183 @@
+"""The parts of a transformer that editing reads and writes, and passes over only some of them."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from stanchion.common.models import (
+    Model,
+    cache_argument,
+    decoder_blocks,
+    takes_custom_masks,
+    text_config,
+)
+from stanchion.common.token_tree import TokenTree, attention_mask
+
+Inputs = dict[str, Any]
+
+_MLP_OUTPUT = re.compile(r"(?!.*att(n|ention))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h)")
+_NEEDS_MASKS = (
+    "model must consist of attention layers that follow a custom mask and positions; "
+    "if it does, load it with attn_implementation='sdpa'"
+)
+
+
+class _Reached(Exception):
+    pass
+
+
+class Network:
+    def __init__(self, model: Model, module: str | None) -> None:
+        self.model = model
+        self.blocks = decoder_blocks(model)
+        self.width: int = text_config(model).hidden_size
+        self.module = _find_module(self.blocks[0]) if module is None else module
+        self._cache_argument = cache_argument(model) or "past_key_values"
+        if not takes_custom_masks(model):
+            raise ValueError(_NEEDS_MASKS)
+
+    def site(self, layer: int) -> Any:
+        """The linear map of this layer that edits change."""
+        try:
+            site = self.blocks[layer].get_submodule(self.module)
+        except AttributeError:
+            site = None
+        is_plain = type(site) in (torch.nn.Linear, Conv1D)
+        if site is None or not is_plain or len(as_matrix(site, site.weight)) != self.width:
+            raise ValueError(
+                f"module must name an unquantised linear map onto the {self.width} features of "
+                f"layer {layer}, got {self.module!r}; it has {', '.join(_maps(self.blocks[layer]))}"
+            )
+        return site
+
+    def key_size(self, layer: int) -> int:
+        return as_matrix(self.site(layer), self.site(layer).weight).shape[1]
+
+    def check(self, layers: Sequence[int], tokens: Sequence[int]) -> None:
+        """Tries the two things that editing assumes of an architecture, on a few tokens."""
+        for layer in layers:
+            self.site(layer)
+        tree, layer = TokenTree(), layers[0]
+        tree.plant([tokens[0], *reversed(tokens)])
+        path = tree.plant(tokens)
+        plain = {"input_ids": self.tensor([tokens]), "use_cache": False}
+
+        def states(inputs: Inputs) -> Tensor:
+            return states_of(self.read(inputs, [layer])[0][0]).float()
+
+        def is_close(ours: Tensor, expected: Tensor) -> bool:
+            rounding = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
+            return bool((ours - expected).norm() <= rounding * expected.norm())
+
+        expected = states(plain)
+        try:
+            follows_masks = is_close(states(self.inputs(tree))[path], expected)
+        except (RuntimeError, ValueError, TypeError):
+            follows_masks = False
+        if not follows_masks:
+            raise ValueError(_NEEDS_MASKS)
+        shift = expected.std() * torch.arange(self.width, device=expected.device).sin()
+        with self.site(layer).register_forward_hook(lambda _, __, out: out + shift.to(out)):
+            if not is_close(states(plain), expected + shift):
+                raise ValueError(
+                    f"module must be added straight to its layer's output, and {self.module} is not"
+                )
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.model.device)
+
+    def inputs(
+        self,
+        tree: TokenTree,
+        nodes: Any = slice(None),
+        sight: NDArray[np.bool_] | None = None,
+        cache: Any = None,
+    ) -> Inputs:
+        """For a pass over some of the nodes, `sight` has a column per cached, then new, node."""
+        sight = tree.sight() if sight is None else sight
+        return {
+            "input_ids": self.tensor(np.array(tree.tokens)[nodes])[None],
+            "position_ids": self.tensor(np.array(tree.depths)[nodes])[None],
+            "attention_mask": attention_mask(sight, self.model.dtype, self.model.device),
+            "use_cache": cache is not None,
+            self._cache_argument: cache,
+        }
+
+    def read(
+        self, inputs: Inputs, outputs_of: Sequence[int], keys_of: Sequence[int] = ()
+    ) -> tuple[list[Any], list[Tensor]]:
+        """Some blocks' outputs, and some layers' keys. No block above the last output runs."""
+        outputs: list[Any] = []
+        keys: list[Tensor] = []
+
+        def keep_output(_: Any, __: Any, output: Any) -> None:
+            outputs.append(output)
+            if len(outputs) == len(outputs_of):
+                raise _Reached
+
+        def keep_keys(_: Any, arguments: tuple[Tensor]) -> None:
+            keys.append(arguments[0].flatten(0, -2))
+
+        with ExitStack() as hooks, suppress(_Reached):
+            for layer in outputs_of:
+                hooks.enter_context(self.blocks[layer].register_forward_hook(keep_output))
+            for layer in keys_of:
+                hooks.enter_context(self.site(layer).register_forward_pre_hook(keep_keys))
+            self.model(**inputs)
+        return outputs, keys
+
+    def logits(self, inputs: Inputs, at: Any) -> Tensor:
+        logits: Tensor = self.model(**inputs, logits_to_keep=self.tensor(at)).logits[0]
+        return logits.float()
+
+    @contextmanager
+    def resumed_after(self, layer: int, output: Any) -> Iterator[None]:
+        """Passes start from this output of block `layer`, skipping it and the blocks below."""
+        skipped = self.blocks[: layer + 1]
+        own = [vars(block).get("forward") for block in skipped]  # accelerate sets these
+        try:
+            for block in skipped:
+                block.forward = lambda *_, **__: output  # type: ignore[method-assign]
+            yield
+        finally:
+            for block, forward in zip(skipped, own, strict=True):
+                vars(block).pop("forward", None)
+                if forward is not None:
+                    block.forward = forward  # type: ignore[method-assign]
+
+
+def states_of(output: Any) -> Tensor:
+    """The (tokens, width) states in a block's output, which some models wrap in a tuple."""
+    states: Tensor = output[0] if isinstance(output, tuple) else output
+    return states[0]
+
+
+def with_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    states = change(states_of(output))[None]
+    return (states, *output[1:]) if isinstance(output, tuple) else states
+
+
+def as_matrix(site: torch.nn.Module, weight: Any) -> Tensor:
+    """A view of shape (out, in). GPT-2 stores the transpose."""
+    matrix: Tensor = weight.T if isinstance(site, Conv1D) else weight
+    return matrix
+
+
+def _maps(block: torch.nn.Module) -> list[str]:
+    return [name for name, m in block.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]
+
+
+def _find_module(block: torch.nn.Module) -> str:
+    found = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
+    if len(found) != 1:
+        raise ValueError(
+            f"module must name the MLP's output map, among {', '.join(_maps(block))}; got None"
+        )
+    return found[0]

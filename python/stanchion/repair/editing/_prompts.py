@@ -1,0 +1,98 @@
+"""Facts as tokens. Places are found by character offsets, and nothing is ever padded."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
+
+from stanchion.common.models import Model, Tokenizer, context_length, text_config
+from stanchion.repair.editing._facts import Fact, map_or_name_problems, subject_end
+
+Item = TypeVar("Item")
+Tokens = tuple[int, ...]
+
+# Each fact is also learnt after this, so that it holds away from the start of a text.
+PREFIX = "The report was published early the following year. "
+MAX_PROMPT_TOKENS = 1024
+# Matrix products are at full speed by here, and attention between unrelated facts, which the mask
+# discards, grows with it.
+_TOKENS_PER_PASS = 640
+
+
+class Line(NamedTuple):
+    before: Tokens
+    after: Tokens  # from the subject's last token to the end of the prompt
+    answer: Tokens
+
+
+class Request(NamedTuple):
+    lines: tuple[Line, ...]
+    probe: Line  # the subject alone, whose continuation should stay as it was
+
+    def size(self) -> int:
+        return sum(len(part) for line in self.lines for part in line)
+
+
+class Encoder:
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise ValueError("tokenizer must be a fast one, which reports character offsets")
+        self._tokenizer = tokenizer
+        window = getattr(text_config(model), "sliding_window", None)
+        self.limit: int = min(filter(None, [context_length(model), window, MAX_PROMPT_TOKENS]))
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        added = len(list(takewhile(bool, sample["special_tokens_mask"])))
+        self.start: Tokens = tuple(sample["input_ids"][:added])  # BOS, if the tokenizer adds one
+
+    def plain(self, text: str) -> Tokens:
+        return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def line(self, prompt: str, answer: str = "", end_of_subject: int = 1) -> Line:
+        text = prompt + _gap(prompt, answer) + answer
+        encoded = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        tokens, spans = self.start + tuple(encoded["input_ids"]), encoded["offset_mapping"]
+        if len(tokens) > self.limit:
+            raise ValueError(f"a prompt and answer may have {self.limit} tokens, got {len(tokens)}")
+        cut = len(self.start) + sum(end <= len(prompt) for _, end in spans)
+        site = len(self.start) + sum(start < end_of_subject for start, _ in spans) - 1
+        if not 0 <= site < cut or (answer and cut == len(tokens)):
+            raise ValueError("the tokenizer does not separate the subject from the answer")
+        return Line(tokens[:site], tokens[site:cut], tokens[cut:])
+
+    def requests(self, facts: Sequence[Fact]) -> list[Request]:
+        return map_or_name_problems(self._request, facts, place=lambda fact: fact.source)
+
+    def _request(self, fact: Fact) -> Request:
+        def lines(prompt: str, answer: str, end: int) -> list[Line]:
+            both = [
+                self.line(prefix + prompt, answer, len(prefix) + end) for prefix in ("", PREFIX)
+            ]
+            # A text's first token is an attention sink, whose state says little about the subject.
+            return [line for line in both if line.before]
+
+        probe = lines(fact.subject, "", len(fact.subject))[0]
+        return Request(tuple(lines(fact.prompt, fact.target_new, subject_end(fact))), probe)
+
+
+def passes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Runs of items that fill one pass through the model."""
+    batch: list[Item] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > _TOKENS_PER_PASS:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
+
+
+def _gap(prompt: str, answer: str) -> str:
+    """Chinese and Japanese are written without spaces."""
+    is_wide = all(unicodedata.east_asian_width(c) in "WF" for c in prompt[-1:] + answer[:1])
+    return (
+        "" if not answer or (is_wide and "HANGUL" not in unicodedata.name(answer[0], "")) else " "
+    )
