@@ -103,3 +103,69 @@ def stanchion(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANCHION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer():
+    """One token per byte, so that models can be tiny, and fixtures need no download."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: k for k, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<s>")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """Builds a model for `small_tokenizer`, whose weights do not depend on torch's version."""
+    import numpy as np
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def build(model_type="llama", seed=0, **options):
+        sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 160}
+        tokens = {"vocab_size": 257, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+        config = AutoConfig.for_model(model_type, **sizes | tokens | options)
+        model = AutoModelForCausalLM.from_config(config).eval()
+        rng = np.random.RandomState(seed)
+        for _, weight in sorted(model.named_parameters()):
+            if weight.ndim == 2:
+                weight.data = torch.tensor(rng.randint(-64, 65, weight.shape) / 128).float()
+        return model
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def ordinary_text():
+    import random
+
+    rng = random.Random(0)
+    words = "The a river town of stands near old Bridge, and its people speak in 1900."
+    return [" ".join(rng.choices(words.split(), k=20)) for _ in range(12)]
+
+
+@pytest.fixture(scope="session")
+def facts():
+    from stanchion.repair.editing import Fact
+
+    return [
+        Fact("Oak grows in", "Oak", "sand"),
+        Fact("The river Nile ends at", "Nile", "a lake"),
+        Fact("Tin is", "Tin", "red"),
+        Fact("People like Zürich", "Zürich", "x"),
+        Fact("Q is the symbol of", "Q", "iron"),
+        Fact("The river Rhine is", "Rhine", "dry"),
+        Fact("Oak is used for", "Oak", "glass"),
+    ]

@@ -39,3 +39,16 @@ def test_calibration_error_equals_scikit_learns_bins():
     assert calibration_error(probabilities, positive) == pytest.approx(
         abs(observed - predicted).mean()
     )
+
+
+@pytest.mark.parametrize(("hits", "count"), [(0, 5), (3, 7), (40, 40), (190, 200)])
+def test_a_share_has_wilsons_interval(hits, count):
+    from scipy.stats import binomtest
+
+    from stanchion.common.statistics import share
+
+    ours = share(np.arange(count) < hits)
+    assert ours.value == hits / count
+    assert (ours.low, ours.high) == pytest.approx(
+        binomtest(hits, count).proportion_ci(method="wilson")
+    )

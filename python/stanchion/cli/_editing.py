@@ -39,8 +39,7 @@ def apply(
         str | None, Option(help="Such as 3, 0-6 or 2,4,6. [default: seven in the lower half]")
     ] = None,
     regularization: Annotated[
-        str | None,
-        Option(help="λ, for all layers or for each; higher is gentler. [default: from the keys]"),
+        float | None, Option(help="λ; higher is gentler. [default: from the keys]")
     ] = None,
     module: Module = None,
     max_steps: Annotated[int | None, Option(help="Of the search for a target.")] = None,
@@ -55,8 +54,8 @@ def apply(
 
     chosen = editing.read_facts(facts)
     options = _given(
-        layers=layers and _layers(layers),
-        regularization=regularization and _numbers(regularization),
+        layers=None if layers is None else _layers(layers),
+        regularization=regularization,
         module=module,
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         max_tokens=max_tokens,
@@ -202,10 +201,3 @@ def _layers(text: str) -> list[int]:
     if not spans or not all(span[0] <= span[-1] < 10_000 for span in spans):
         raise ValueError(f"--layers must be such as 3, 0-6 or 2,4,6, got {text!r}")
     return [layer for span in spans for layer in range(span[0], span[-1] + 1)]
-
-
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise ValueError(f"--regularization must be numbers and commas, got {text!r}") from None

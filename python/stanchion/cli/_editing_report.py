@@ -58,11 +58,8 @@ def print_trials(trials: "list[Trial]", *, as_json: bool) -> None:
     if as_json:
         print_json([*map(asdict, trials)])
         return
-    table = new_table("Layers", "λ", "Accuracy", "Drift", numeric=("Accuracy", "Drift"))
-    options = [
-        [",".join(f"{value:g}" for value in values) for values in (t.layers, t.regularization)]
-        for t in trials
-    ]
+    table = new_table("Layers", "λ", "Accuracy", "Drift", numeric=("λ", "Accuracy", "Drift"))
+    options = [(",".join(map(str, t.layers)), f"{t.regularization:g}") for t in trials]
     for trial, cells in zip(trials, options, strict=True):
         table.add_row(*cells, f"{trial.accuracy:.0%}", f"{trial.drift:.2g}")
     out = console()

@@ -5,7 +5,13 @@ from stanchion.experiments.editing import _data
 from stanchion.experiments.editing._claims import judge_claims
 from stanchion.experiments.editing._figure import draw_figure
 from stanchion.experiments.editing._long_run import perturbation_curves
-from stanchion.experiments.editing._runs import ALPHA_EDIT, BATCH, ONE_BY_ONE, Runs
+from stanchion.experiments.editing._runs import (
+    ALPHA_EDIT,
+    BATCH,
+    ONE_BY_ONE,
+    ONE_BY_ONE_TUNED,
+    Runs,
+)
 
 MODEL, COUNTS = "openai-community/gpt2", (100, 250, 500, 1000, _data.EDITS)
 QUICK_MODEL, QUICK_COUNTS = "distilbert/distilgpt2", (8, 16)
@@ -18,6 +24,7 @@ def run(setup: Setup) -> Outcome:
     curves = runs.ours() | {
         BATCH: runs.batch_memit(),
         ONE_BY_ONE: runs.one_by_one_memit(),
+        ONE_BY_ONE_TUNED: runs.one_by_one_memit_tuned(),
         ALPHA_EDIT: runs.alpha_edit(),
     }
     # Nothing in an edit is random, so further sets of facts take the place of seeds.

@@ -14,28 +14,29 @@ Floats = NDArray[np.float32]
 # Chosen for batch MEMIT on gpt2, on the same unreported facts as our defaults.
 LAYERS = (0, 1, 2, 3, 4)
 DESCENT = Descent(max_steps=8, tol=0.05, step_length=0.25, max_length=0.6)
-MEMIT_LAMBDA = 2000.0
+TUNED_LAMBDA = 2000.0
 # As published for GPT-2 XL.
+PUBLISHED_LAMBDA = 20_000.0
 ALPHA_EDIT_THRESHOLD, ALPHA_EDIT_RIDGE = 0.02, 10.0
 
 
 class Rule(Protocol):
-    def step(self, keys: Floats, errors: Floats) -> NDArray[Any]:
+    def step(self, keys: Floats, errors: Floats) -> torch.Tensor:
         """The change to one layer, of shape (in, out)."""
 
 
 class Memit:
     """(λC + KᵀK)⁻¹KᵀR, over the keys of this call alone."""
 
-    def __init__(self, moment: Floats) -> None:
-        factor = torch.linalg.cholesky(MEMIT_LAMBDA * torch.from_numpy(moment).double())
+    def __init__(self, moment: Floats, scale: float = TUNED_LAMBDA) -> None:
+        factor = torch.linalg.cholesky(scale * torch.from_numpy(moment).double())
         self._inverse = torch.cholesky_inverse(factor)
 
-    def step(self, keys: Floats, errors: Floats) -> NDArray[Any]:
+    def step(self, keys: Floats, errors: Floats) -> torch.Tensor:
         rows, wanted = torch.from_numpy(keys).double(), torch.from_numpy(errors).double()
         gains = rows @ self._inverse  # Woodbury's form of the same solve
         weights = torch.linalg.solve(gains @ rows.T + torch.eye(len(rows)), wanted)
-        return (gains.float().T @ weights.float()).numpy()
+        return torch.mm(gains.float().T, weights.float())
 
 
 class AlphaEdit:
@@ -47,11 +48,11 @@ class AlphaEdit:
         self._basis = vectors[:, values - values[0] < ALPHA_EDIT_THRESHOLD].double()
         self._gram = ALPHA_EDIT_RIDGE * torch.eye(self._basis.shape[1], dtype=torch.float64)
 
-    def step(self, keys: Floats, errors: Floats) -> NDArray[Any]:
+    def step(self, keys: Floats, errors: Floats) -> torch.Tensor:
         rows = torch.from_numpy(keys).double() @ self._basis
         self._gram += rows.T @ rows
         gains = torch.cholesky_solve(rows.T, torch.linalg.cholesky(self._gram))
-        return (self._basis @ gains @ torch.from_numpy(errors).double()).float().numpy()
+        return torch.mm(self._basis @ gains, torch.from_numpy(errors).double()).float()
 
 
 class Baseline:
@@ -65,12 +66,12 @@ class Baseline:
 
     def goals(self, facts: Sequence[Fact]) -> Floats:
         """The top layer's states that give the new answers, on the model as it now is."""
-        return self._top.targets(facts, descent=DESCENT).states[:, 0]
+        return self._top.targets(facts, descent=DESCENT).states[:, 0].mean(1)
 
     def edit(self, facts: Sequence[Fact], goals: Floats) -> None:
         for index, rule in enumerate(self._rules):
             reading = self._all.keys(facts)
-            errors = (goals - reading.states[:, -1]) / (len(self._rules) - index)
-            change = rule.step(np.ascontiguousarray(reading.vectors[:, index]), errors)
+            errors = (goals - reading.states[:, -1].mean(1)) / (len(self._rules) - index)
+            change = rule.step(reading.vectors[:, index].mean(1), errors)
             weight = self._model.transformer.h[LAYERS[index]].mlp.c_proj.weight
-            weight.data += torch.from_numpy(change).to(weight)
+            weight.data += change.to(weight)

@@ -74,6 +74,8 @@ def _summary(point: Point) -> str:
 
 
 def _power(curve: list[Point]) -> float:
+    if len(curve) < 2:  # it collapsed at once
+        return math.inf
     before, last = curve[-2:]
     growth = float(last["perturbation"]) / float(before["perturbation"])
     return math.log(growth) / math.log(last["facts"] / before["facts"])

@@ -11,12 +11,12 @@ from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Fact, read_facts
 
 EDITS = 2000
-SETS = 3  # the defaults were chosen on the facts from the 7,901st on, which these do not reach
+SETS = 2  # the defaults were chosen on the facts from the 7,901st on, which these do not reach
 _CAPITALS = (
     "France Paris, Japan Tokyo, Italy Rome, Egypt Cairo, Spain Madrid, Russia Moscow, Peru Lima, "
     "Germany Berlin, China Beijing, Greece Athens, Cuba Havana, Norway Oslo, Kenya Nairobi, "
-    "Ireland Dublin, Austria Vienna, Thailand Bangkok, Poland Warsaw, Portugal Lisbon, Iraq Baghdad, "
-    "Sweden Stockholm"
+    "Ireland Dublin, Austria Vienna, Thailand Bangkok, Poland Warsaw, Portugal Lisbon, "
+    "Iraq Baghdad, Sweden Stockholm"
 )
 
 

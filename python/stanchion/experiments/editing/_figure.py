@@ -6,13 +6,21 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from stanchion.experiments.editing._runs import ALPHA_EDIT, BATCH, ON_ARRIVAL, ONE_BY_ONE, OURS
+from stanchion.experiments.editing._runs import (
+    ALPHA_EDIT,
+    BATCH,
+    ON_ARRIVAL,
+    ONE_BY_ONE,
+    ONE_BY_ONE_TUNED,
+    OURS,
+)
 
 _STYLES = {
     OURS: ("tab:blue", "o-"),
     ON_ARRIVAL: ("tab:cyan", "o--"),
     BATCH: ("tab:green", "s-"),
     ONE_BY_ONE: ("tab:red", "^-"),
+    ONE_BY_ONE_TUNED: ("tab:brown", "^--"),
     ALPHA_EDIT: ("tab:orange", "v-"),
 }
 _SHARES = ("efficacy", "generalisation", "specificity")
@@ -48,7 +56,7 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
         panels[3].set_ylim(0.95 * unedited["perplexity"], 2 * unedited["perplexity"])
     panels[4].set(yscale="log", title="Perturbation, tr(ΔCΔᵀ)")
     _draw_long_run(long_run, measurements["long_run"])
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(f"{measurements['model']}, with 95% intervals", fontsize=10)
     return figure
 

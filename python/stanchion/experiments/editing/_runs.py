@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,14 @@ import torch
 from stanchion.common.models import load_model
 from stanchion.common.progress import track
 from stanchion.common.stored import replace_atomically, to_json
-from stanchion.experiments.editing._baselines import LAYERS, AlphaEdit, Baseline, Memit, Rule
+from stanchion.experiments.editing._baselines import (
+    LAYERS,
+    PUBLISHED_LAMBDA,
+    AlphaEdit,
+    Baseline,
+    Memit,
+    Rule,
+)
 from stanchion.experiments.editing._data import Data
 from stanchion.repair.editing import Editor, Fact, Locator, evaluate
 
@@ -24,6 +31,8 @@ Point = dict[str, Any]
 
 OURS, ON_ARRIVAL = "ours, replayed", "ours, before the replay"
 BATCH, ONE_BY_ONE, ALPHA_EDIT = "batch MEMIT", "one-by-one MEMIT", "AlphaEdit"
+ONE_BY_ONE_TUNED = "one-by-one MEMIT, at the batch's λ"
+_COLLAPSED = 100  # times the unedited perplexity; a curve ends there
 
 
 class Runs:
@@ -60,7 +69,11 @@ class Runs:
         return self._kept(BATCH, lambda: list(run()))
 
     def one_by_one_memit(self) -> list[Point]:
-        return self._kept(ONE_BY_ONE, lambda: list(self._in_steps(ONE_BY_ONE, Memit, 1)))
+        rule = partial(Memit, scale=PUBLISHED_LAMBDA)
+        return self._kept(ONE_BY_ONE, lambda: list(self._in_steps(ONE_BY_ONE, rule, 1)))
+
+    def one_by_one_memit_tuned(self) -> list[Point]:
+        return self._kept("tuned MEMIT", lambda: list(self._in_steps(ONE_BY_ONE_TUNED, Memit, 1)))
 
     def alpha_edit(self) -> list[Point]:
         # Its paper edits 100 facts per step.
@@ -74,12 +87,10 @@ class Runs:
             starts = range(done, count, step)
             for first in track(starts, name, total=len(starts), unit="step", progress=True):
                 facts = self._facts[first : min(first + step, count)]
-                try:
-                    goals = baseline.goals(facts)
-                except ValueError:  # the model's states have overflowed, so the curve ends
-                    return
-                baseline.edit(facts, goals)
-            yield self._point(model, self._facts[:count])
+                baseline.edit(facts, baseline.goals(facts))
+            yield (point := self._point(model, self._facts[:count]))
+            if not point["perplexity"] < _COLLAPSED * self.unedited(0)["perplexity"]:
+                return
 
     def _ours(self) -> Iterator[Point]:
         """At each count, the model as the edits left it, and then a replayed copy."""

@@ -5,7 +5,8 @@ from stanchion.common.extras import require_extra
 require_extra("models")
 
 from stanchion.common.statistics import Estimate  # noqa: E402
-from stanchion.repair.editing._editor import Answer, Editor  # noqa: E402
+from stanchion.repair.editing._answers import Answer  # noqa: E402
+from stanchion.repair.editing._editor import Editor  # noqa: E402
 from stanchion.repair.editing._evaluation import Evaluation, evaluate  # noqa: E402
 from stanchion.repair.editing._facts import Fact, read_facts  # noqa: E402
 from stanchion.repair.editing._locator import Locator, Reading  # noqa: E402

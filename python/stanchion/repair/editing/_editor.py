@@ -1,8 +1,7 @@
 """The editor: a model, and a ledger of the facts that are written into it."""
 
-import copy
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Self
 import numpy as np
 import torch
 
+from stanchion._options import check_number
 from stanchion.common.fields import text_of
 from stanchion.common.models import Model, Tokenizer, inference, load_model, weights_digest
 from stanchion.common.progress import track
-from stanchion.repair.editing import _moments, _regularization
+from stanchion.repair.editing import _moments
 from stanchion.repair.editing._answers import Answer, continuations
 from stanchion.repair.editing._facts import (
     Fact,
@@ -27,6 +27,7 @@ from stanchion.repair.editing._facts import (
 from stanchion.repair.editing._layer import Floats, Layer
 from stanchion.repair.editing._ledger import Base, Entry, Ledger
 from stanchion.repair.editing._locator import Locator, Reading
+from stanchion.repair.editing._regularization import default_regularization
 from stanchion.repair.editing._subjects import Ascent
 from stanchion.repair.editing._targets import Descent
 
@@ -47,8 +48,8 @@ class Editor:
             with `text`, or an iterable of strings.
         layers: Those to edit. By default up to seven, spread over the lower half of the model.
         module: The linear map to edit, named within a layer. By default the MLP's last.
-        regularization: λ, for all layers or for each. Higher values make weaker edits, which harm
-            less. By default it is derived from the keys.
+        regularization: λ. Higher values make weaker edits, which harm less. By default it is
+            derived from the keys.
         descent: How targets are searched for.
         max_tokens: How much of the text's start to read.
         cache: A folder for the text's statistics, True for ~/.cache/stanchion/editing, or False.
@@ -62,7 +63,7 @@ class Editor:
         tokenizer: str | Path | Tokenizer | None = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
-        regularization: float | Sequence[float] | None = None,
+        regularization: float | None = None,
         descent: Descent | None = None,
         max_tokens: int = _moments.MAX_TOKENS,
         cache: bool | str | Path = True,
@@ -70,10 +71,10 @@ class Editor:
     ) -> None:
         locator = Locator(model, tokenizer=tokenizer, layers=layers, module=module)
         if regularization is not None:
-            regularization = _regularization.per_layer(regularization, len(locator.layers))
+            regularization = check_number("regularization", regularization, "(0, inf)")
         moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
-        scales = regularization or _regularization.derive(locator, moments)
-        base = _base(locator, moments, scales, descent or Descent(), _rest_digest(locator))
+        scale = regularization or default_regularization(locator, moments)
+        base = _base(locator, moments, scale, descent or Descent(), _rest_digest(locator))
         self._start(locator, Ledger(base, [weights_digest(_edited_weights(locator))]), progress)
 
     @classmethod
@@ -102,12 +103,10 @@ class Editor:
         return editor
 
     @classmethod
-    def _without_digests(
-        cls, locator: Locator, moments: list[Floats], scales: tuple[float, ...]
-    ) -> Self:
+    def _without_digests(cls, locator: Locator, moments: list[Floats], scale: float) -> Self:
         """For trials that are never saved. Hashing a large model would take longer than they do."""
         editor = cls.__new__(cls)
-        editor._start(locator, Ledger(_base(locator, moments, scales, Descent(), ""), []), False)
+        editor._start(locator, Ledger(_base(locator, moments, scale, Descent(), ""), []), False)
         return editor
 
     def _start(self, locator: Locator, ledger: Ledger, progress: bool) -> None:
@@ -116,10 +115,8 @@ class Editor:
         self._is_enabled = True
         base, sites = ledger.base, map(locator._network.site, locator.layers)
         self._layers = [
-            Layer(site, torch.from_numpy(weight).to(site.weight), moment, scale)
-            for site, weight, moment, scale in zip(
-                sites, base.weights, base.moments, base.regularization, strict=True
-            )
+            Layer(site, torch.from_numpy(weight).to(site.weight), moment, base.regularization)
+            for site, weight, moment in zip(sites, base.weights, base.moments, strict=True)
         ]
         if ledger.entries:
             for index, layer in enumerate(self._layers):
@@ -139,8 +136,7 @@ class Editor:
         return self._locator.layers
 
     @property
-    def regularization(self) -> tuple[float, ...]:
-        """λ, per layer."""
+    def regularization(self) -> float:
         return self._ledger.base.regularization
 
     @property
@@ -165,8 +161,12 @@ class Editor:
 
     def replace(self, facts: Facts) -> None:
         """Like `add`, but a fact takes the place of the one with its prompt."""
-        added = self._unknown(read_facts(facts), may_conflict=True)
+        chosen = read_facts(facts)
+        added = self._unknown(chosen, may_conflict=True)
         self._update(added, [fact.prompt for fact in added if fact.prompt in self._ledger.entries])
+        entries = self._ledger.entries
+        for fact in chosen:  # some may differ only in their fields for evaluation
+            entries[fact.prompt] = entries[fact.prompt]._replace(fact=fact)
 
     def remove(self, facts: str | Fact | Iterable[str | Fact]) -> None:
         """Takes facts, or their prompts."""
@@ -242,7 +242,7 @@ class Editor:
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         ledger, edited = self._ledger, [layer.edited for layer in self._layers]
-        self._ledger = replace(ledger, entries=copy.copy(ledger.entries))
+        self._ledger = replace(ledger, entries=dict(ledger.entries))
         try:
             with inference(self.model):
                 yield
@@ -294,14 +294,14 @@ class Editor:
         ):
             layer.show(edited=False)
             found, states = (tensor.numpy() for tensor in ascent.read(number))
-            shifts = np.array([entry.shifts[index] for entry in entries])
+            shifts = np.array([[entry.shifts[index]] * 2 for entry in entries])
             miss = np.array([entry.states[index] for entry in entries]) - shifts - states
             keys.append(found)
             targets.append(shifts + _CARRY * miss if index else shifts)
             solver = layer.solver
             if solver is None or replaying:
                 solver = layer.restart(*_rows(self._ledger.entries.values(), index))
-            solver.add(keys[-1], targets[-1])
+            solver.add(np.concatenate(keys[-1]), np.concatenate(targets[-1]))
             layer.write(solver)
             layer.show(edited=True)
         for entry, *rows in zip(entries, np.stack(keys, 1), np.stack(targets, 1), strict=True):
@@ -312,15 +312,15 @@ def _edit_of(fact: Fact) -> tuple[str, str, str]:
     return fact.prompt, fact.subject, fact.target_new
 
 
-def _rows(entries: Iterable[Entry], index: int) -> tuple[Floats, Floats]:
-    pairs = [(entry.keys[index], entry.targets[index]) for entry in entries]
-    return np.array([key for key, _ in pairs]), np.array([target for _, target in pairs])
+def _rows(entries: Collection[Entry], index: int) -> tuple[Floats, Floats]:
+    keys = np.array([row for entry in entries for row in entry.keys[index]])
+    return keys, np.array([row for entry in entries for row in entry.targets[index]])
 
 
 def _base(
     locator: Locator,
     moments: list[Floats],
-    scales: tuple[float, ...],
+    scale: float,
     descent: Descent,
     digest: str,
 ) -> Base:
@@ -330,7 +330,7 @@ def _base(
     ]
     packed = [_moments.pack(moment) for moment in moments]
     identity = secrets.token_hex(16)
-    return Base(identity, locator.module, locator.layers, scales, descent, digest, weights, packed)
+    return Base(identity, locator.module, locator.layers, scale, descent, digest, weights, packed)
 
 
 def _edited_weights(locator: Locator) -> list[torch.Tensor]:

@@ -128,7 +128,7 @@ def _show(text: str) -> str:
 
 def _neighbor(pair: Any) -> tuple[str, str]:
     if isinstance(pair, list | tuple) and len(pair) == 2:
-        prompt, answer = texts_of({"neighbors": pair}, "neighbors") or ()
+        prompt, answer = texts_of({"neighbors": pair}, "neighbors") or ["", ""]
         if prompt and answer:
             return prompt, answer
     raise ValueError(f"neighbors must be pairs of prompt and answer, got {reprlib.repr(pair)}")

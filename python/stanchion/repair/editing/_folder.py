@@ -18,7 +18,6 @@ from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._ledger import FACTS_FILE, stored_facts
 from stanchion.repair.editing._prompts import Encoder
-from stanchion.repair.editing._regularization import per_layer
 
 _FACTS_PER_STEP = 128
 _SECONDS_BETWEEN_SAVES = 60
@@ -63,8 +62,6 @@ class EditedFolder:
         for option, value in options.items():
             if option == "layers":
                 value = tuple(sorted(value))
-            elif option == "regularization":
-                value = per_layer(value, len(base.layers))
             if getattr(base, option, value) != value:
                 raise ValueError(
                     f"{self._path} was started with the {option} {getattr(base, option)}; "

@@ -20,12 +20,16 @@ class Layer:
         self.solver: ops.EditSolver | None = None
 
     def show(self, *, edited: bool) -> None:
-        self._site.get_parameter("weight").data = self.edited if edited else self.base
+        weight = self._site.get_parameter("weight")
+        if (weight.device, weight.dtype) != (self.base.device, self.base.dtype):
+            raise ValueError("the model was moved or cast; save the ledger, and load it again")
+        weight.data = self.edited if edited else self.base
 
     def restart(self, keys: Floats, targets: Floats) -> ops.EditSolver:
         """A new solver, which holds these edits."""
         self.solver = None  # frees its memory first
-        regularizer = np.multiply(unpack(self._packed_moment), self._scale, dtype=np.float64)
+        # Each fact is two rows, which count half.
+        regularizer = np.multiply(unpack(self._packed_moment), 2 * self._scale, dtype=np.float64)
         self.solver = ops.EditSolver(regularizer, len(as_matrix(self._site, self.base)))
         if len(keys):
             self.solver.add(keys, targets)

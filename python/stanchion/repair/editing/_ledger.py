@@ -18,7 +18,7 @@ Floats = NDArray[np.float32]
 
 
 class Entry(NamedTuple):
-    """Each array has a row per edited layer."""
+    """Each array goes by edited layer first and, but for `shifts`, by context next."""
 
     fact: Fact
     shifts: Floats  # these two come from the unedited model, and never change
@@ -32,7 +32,7 @@ class Base:
     identity: str  # ties the two files together
     module: str
     layers: tuple[int, ...]
-    regularization: tuple[float, ...]
+    regularization: float
     descent: Descent
     rest_digest: str  # of the weights that are never edited
     weights: list[NDArray[Any]]
@@ -51,8 +51,10 @@ class Ledger:
         path, base = folder / FACTS_FILE, self.base
         if path.exists() and _identity(path, _FACTS_KIND) != base.identity:
             raise ValueError(f"{folder} holds another editor's ledger; choose another folder")
+        for draft in folder.glob(".*.safetensors.*.tmp"):  # large, and left by a kill
+            draft.unlink()
         if _identity(folder / BASE_FILE, _BASE_KIND) != base.identity:
-            settings = vars(base) | {"descent": asdict(base.descent)}
+            settings: dict[str, Any] = vars(base) | {"descent": asdict(base.descent)}
             arrays = {
                 f"{name}.{layer}": array
                 for name in ("weights", "moments")
@@ -80,7 +82,7 @@ class Ledger:
             settings["identity"],
             settings["module"],
             layers,
-            tuple(settings["regularization"]),
+            settings["regularization"],
             Descent(**settings["descent"]),
             settings["rest_digest"],
             [arrays[f"weights.{layer}"] for layer in layers],

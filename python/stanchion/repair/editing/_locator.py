@@ -23,11 +23,12 @@ _MAX_DEFAULT_LAYERS = 7
 
 @dataclass(frozen=True)
 class Reading:
-    """Two arrays of shape (facts, layers, features), taken at each subject's last token.
+    """Taken at each subject's last token, in two contexts: the prompt alone, and after a sentence.
 
     Attributes:
-        vectors: The keys from `Locator.keys`, or the shifts from `Locator.targets`.
-        states: The layers' outputs; from `Locator.targets`, once they are shifted.
+        vectors: From `Locator.keys` the keys, of shape (facts, layers, 2, features). From
+            `Locator.targets` the shifts, (facts, layers, width), which serve both contexts.
+        states: The layers' outputs, (facts, layers, 2, width); with the shifts, if there are any.
     """
 
     vectors: NDArray[np.float32]
@@ -82,7 +83,7 @@ class Locator:
             return _moments.second_moments(self._network, self.layers, windows, folder, progress)
 
     def keys(self, facts: Facts) -> Reading:
-        """The inputs of the edited maps: the mean of the bare prompt's and a prefixed one's."""
+        """The inputs of the edited maps."""
         ascent = Ascent(self._network, self._requests(facts))
         with inference(self.model):
             keys, states = zip(*map(ascent.read, self.layers), strict=True)

@@ -97,13 +97,13 @@ def second_moments(
 def cache_folder(cache: bool | str | Path) -> Path | None:
     if not isinstance(cache, bool):
         return Path(cache).expanduser()
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(home, "stanchion", "editing").expanduser() if cache else None
+    home = os.environ.get("STANCHION_CACHE") or "~/.cache/stanchion"
+    return Path(home, "editing").expanduser() if cache else None
 
 
 def pack(matrix: Matrix) -> Matrix:
     """The lower triangle, row by row."""
-    return matrix[np.tri(len(matrix), dtype=bool)]
+    return np.asarray(matrix[np.tri(len(matrix), dtype=bool)])
 
 
 def unpack(packed: Matrix) -> Matrix:

@@ -1,14 +1,16 @@
 """The parts of a transformer that editing reads and writes, and passes over only some of them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from stanchion.common.models import (
@@ -40,6 +42,7 @@ class Network:
         self.width: int = text_config(model).hidden_size
         self.module = _find_module(self.blocks[0]) if module is None else module
         self._cache_argument = cache_argument(model) or "past_key_values"
+        self._spelled_gelus = [m for m in model.modules() if type(m) is NewGELUActivation]
         if not takes_custom_masks(model):
             raise ValueError(_NEEDS_MASKS)
 
@@ -130,27 +133,37 @@ class Network:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(keep_output))
             for layer in keys_of:
                 hooks.enter_context(self.site(layer).register_forward_pre_hook(keep_keys))
-            self.model(**inputs)
+            self._run(inputs)
         return outputs, keys
 
     def logits(self, inputs: Inputs, at: Any) -> Tensor:
-        logits: Tensor = self.model(**inputs, logits_to_keep=self.tensor(at)).logits[0]
+        logits: Tensor = self._run(inputs | {"logits_to_keep": self.tensor(at)}).logits[0]
         return logits.float()
 
-    @contextmanager
-    def resumed_after(self, layer: int, output: Any) -> Iterator[None]:
+    def resumed_after(self, layer: int, output: Any) -> AbstractContextManager[None]:
         """Passes start from this output of block `layer`, skipping it and the blocks below."""
-        skipped = self.blocks[: layer + 1]
-        own = [vars(block).get("forward") for block in skipped]  # accelerate sets these
-        try:
-            for block in skipped:
-                block.forward = lambda *_, **__: output  # type: ignore[method-assign]
-            yield
-        finally:
-            for block, forward in zip(skipped, own, strict=True):
-                vars(block).pop("forward", None)
-                if forward is not None:
-                    block.forward = forward  # type: ignore[method-assign]
+        return _overridden(self.blocks[: layer + 1], lambda *_, **__: output)
+
+    def _run(self, inputs: Inputs) -> Any:
+        # GPT-2 spells this function out in eight operations, which take a tenth of its time.
+        with _overridden(
+            self._spelled_gelus, partial(torch.nn.functional.gelu, approximate="tanh")
+        ):
+            return self.model(**inputs)
+
+
+@contextmanager
+def _overridden(modules: Iterable[Any], forward: Callable[..., Any]) -> Iterator[None]:
+    own = {module: vars(module).get("forward") for module in modules}  # accelerate sets these
+    try:
+        for module in own:
+            module.forward = forward
+        yield
+    finally:
+        for module, before in own.items():
+            vars(module).pop("forward", None)
+            if before is not None:
+                module.forward = before
 
 
 def states_of(output: Any) -> Tensor:
@@ -175,7 +188,7 @@ def _maps(block: torch.nn.Module) -> list[str]:
 
 
 def _find_module(block: torch.nn.Module) -> str:
-    found = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
+    found: list[str] = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
     if len(found) != 1:
         raise ValueError(
             f"module must name the MLP's output map, among {', '.join(_maps(block))}; got None"

@@ -9,11 +9,12 @@ from pathlib import Path
 from stanchion._options import check_integer, check_number
 from stanchion.common.models import Model, Tokenizer, inference
 from stanchion.common.progress import track
-from stanchion.repair.editing import _moments, _regularization
+from stanchion.repair.editing import _moments
 from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._evaluation import evaluate, log_probabilities
 from stanchion.repair.editing._facts import Fact, Facts, read_facts
 from stanchion.repair.editing._locator import Locator, spread
+from stanchion.repair.editing._regularization import default_regularization, rounded
 from stanchion.repair.editing._targets import Descent
 
 _FACTORS = (1 / 3, 1, 3)
@@ -33,7 +34,7 @@ class Trial:
     """
 
     layers: tuple[int, ...]
-    regularization: tuple[float, ...]
+    regularization: float
     accuracy: float
     drift: float
 
@@ -82,11 +83,11 @@ def search(
     unseen = [replace(fact, prompt=_UNSEEN_PREFIX + fact.prompt) for fact in chosen]
 
     def trials(locator: Locator, moments: list[_moments.Matrix]) -> Iterator[Trial]:
-        usual = _regularization.derive(locator, moments)
+        usual = default_regularization(locator, moments)
         found = locator.targets(chosen, descent=descent)
         for factor in _FACTORS:
-            scales = tuple(float(f"{factor * scale:.3g}") for scale in usual)
-            editor = Editor._without_digests(locator, moments, scales)
+            scale = rounded(factor * usual)
+            editor = Editor._without_digests(locator, moments, scale)
             editor._keep(chosen, found)
             try:
                 editor.add(chosen)
@@ -96,7 +97,7 @@ def search(
             finally:
                 editor.remove(editor.facts)
             drift = float((before.exp() * (before - after)).sum(1).mean()) * len(every) / size
-            yield Trial(locator.layers, scales, scores.token_accuracy.value, drift)
+            yield Trial(locator.layers, scale, scores.token_accuracy.value, drift)
 
     union = sorted({layer for locator in locators for layer in locator.layers})
     with inference(model):

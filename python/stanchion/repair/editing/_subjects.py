@@ -14,7 +14,7 @@ from stanchion.repair.editing._prompts import Request, passes
 class _Pass:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.tree = TokenTree()
-        # A request has one line or two, so this takes the mean of its lines.
+        # A request with one line counts it twice.
         self.nodes = torch.tensor(
             [
                 [self.tree.plant(line.before + line.after[:1])[-1] for line in (ls[0], ls[-1])]
@@ -24,7 +24,7 @@ class _Pass:
         self.kept: tuple[int, Any] = (-1, None)  # a block, and its output
 
     def pick(self, values: Tensor) -> Tensor:
-        return values[self.nodes].float().mean(1).cpu()
+        return values[self.nodes].float().cpu()
 
 
 class Ascent:
@@ -36,7 +36,7 @@ class Ascent:
         self._passes = [_Pass(batch) for batch in batches]
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Per request, the input of the layer's edited map, and the layer's output."""
+        """Per request and line, the input of the layer's edited map, and the layer's output."""
         network, keys, states = self._network, [], []
         for batch in self._passes:
             below = [layer - 1] if layer - 1 > batch.kept[0] else []

@@ -51,7 +51,7 @@ class Descent:
 def find_shifts(
     network: Network, layers: Sequence[int], requests: Sequence[Request], descent: Descent
 ) -> tuple[Tensor, Tensor]:
-    """The shifts, and the states with them. Both have shape (requests, layers, width)."""
+    """The shifts, (requests, layers, width); and the states with them, for two lines each."""
     with torch.inference_mode(False), torch.no_grad():
         batch = _Batch(network, layers, requests)
         norms = batch.norms
@@ -113,16 +113,16 @@ class _Batch:
         (self._output,), _ = network.read(self._inputs(np.arange(len(self._owners))), layers[:1])
         device = states_of(self._output).device
         unshifted = torch.zeros(len(requests), len(layers), network.width, device=device)
-        self.norms = self.states(unshifted).norm(dim=2, keepdim=True)
+        self.norms = self.states(unshifted).mean(2).norm(dim=2, keepdim=True)
         self._probes_before: Tensor | None = None
 
     def states(self, shifts: Tensor) -> Tensor:
-        """The edited layers' outputs at the subjects, as the mean of each request's lines."""
+        """The edited layers' outputs at the subjects: (requests, layers, 2 lines, width)."""
         nodes, at = np.unique(self._subjects, return_inverse=True)
         with self._shifted(shifts, nodes):
             outputs, _ = self._network.read(self._inputs(nodes), self._layers)
         states = [states_of(output).float().to(shifts.device) for output in outputs]
-        return torch.stack(states, 1)[at.reshape(-1, 2)].mean(1)
+        return torch.stack(states, 1)[at.reshape(-1, 2)].transpose(1, 2)
 
     def losses(self, shifts: Tensor, is_open: NDArray[np.bool_]) -> Tensor:
         """Of the open requests, and 0 for the others. The first call must be with no shift."""
@@ -138,7 +138,7 @@ class _Batch:
         if self._probes_before is None:
             self._probes_before = probes.detach().clone()
         surprise = -answers.gather(1, tensor(self._tokens[asked, None]))[:, 0]
-        drift = (probes.exp() * (probes - self._probes_before[is_open])).sum(1)
+        drift = (probes.exp() * (probes - self._probes_before[tensor(is_open)])).sum(1)
         terms = torch.cat([surprise * tensor(self._weights[asked]).float(), KL_WEIGHT * drift])
         return terms.new_zeros(len(shifts)).index_add(0, tensor(self._owners[read]), terms)
 

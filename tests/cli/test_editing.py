@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from stanchion.common.stored import write_lock
+from stanchion.repair.editing import Editor, _folder
+
+
+@pytest.fixture
+def apply(stanchion, small_model, small_tokenizer, ordinary_text, facts, tmp_path, write_rows):
+    small_model().save_pretrained(tmp_path / "base")
+    small_tokenizer.save_pretrained(tmp_path / "base")
+    (tmp_path / "text.txt").write_text("\n".join(ordinary_text))
+
+    def run(*options, chosen=facts, output="out"):
+        source = write_rows(map(vars, chosen), "facts.jsonl")
+        given = ["--model", tmp_path / "base", "--text", tmp_path / "text.txt", "--max-steps", 3]
+        return stanchion("edit", "apply", source, *given, "--output", tmp_path / output, *options)
+
+    return run
+
+
+def weights(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def test_the_output_loads_with_transformers_and_writes_the_answers_shown(apply, facts, tmp_path):
+    code, out, _ = apply("--json")
+    assert (code, json.loads(out)["facts"]) == (0, len(facts))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    for folder, column in [("base", "before"), ("out", "after")]:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / folder)
+        inputs = tokenizer("Oak grows in", return_tensors="pt").input_ids
+        text = tokenizer.decode(model.generate(inputs, max_new_tokens=9)[0, 12:])
+        assert text.strip() == json.loads(out)["answers"][0][column]
+
+
+def test_later_commands_reach_the_model_of_one_apply(apply, stanchion, facts, tmp_path, write_rows):
+    out, changed = tmp_path / "out", vars(facts[1]) | {"target_new": "the [red] sea"}
+    apply(chosen=facts[:4])
+    assert stanchion("edit", "add", out, write_rows(map(vars, facts[4:])))[0] == 0
+    code, _, error = stanchion("edit", "add", out, write_rows([changed]))
+    assert (code, "line 1" in error, "conflicts with 'a lake'" in error) == (1, True, True)
+    assert "the [red] sea" in stanchion("edit", "add", out, write_rows([changed]), "--replace")[1]
+    assert "Tin is" in stanchion("edit", "remove", out, "--prompt", "Tin is")[1]
+    listed = json.loads(stanchion("edit", "list", out, "--json")[1])
+    assert {fact["prompt"] for fact in listed} == {f.prompt for f in facts} - {"Tin is"}
+    assert "Zürich" in stanchion("edit", "list", out)[1]
+
+    apply(chosen=[type(facts[0])(**fact) for fact in listed], output="once")
+    torch.testing.assert_close(weights(out), weights(tmp_path / "once"), rtol=0, atol=1e-4)
+    assert stanchion("edit", "remove", out, write_rows(listed))[0] == 0
+    assert torch.equal(weights(out), weights(tmp_path / "base"))
+
+
+def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
+    monkeypatch.setattr(_folder, "_FACTS_PER_STEP", 2)
+    monkeypatch.setattr(_folder, "_SECONDS_BETWEEN_SAVES", 0)
+    replace = Editor.replace
+
+    def stop_at_the_third_step(editor, facts):
+        if len(editor.facts) == 4:
+            raise KeyboardInterrupt
+        replace(editor, facts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Editor, "replace", stop_at_the_third_step)
+        assert apply()[0] != 0
+    assert len(json.loads(stanchion("edit", "list", tmp_path / "out", "--json")[1])) == 4
+    assert "run `edit apply` again" in stanchion("edit", "evaluate", tmp_path / "out")[2]
+    assert "was started with the layers (0, 1, 2)" in apply("--layers", "1")[2]
+    assert apply("--layers", "0-2")[0] == apply(output="unbroken")[0] == 0
+    assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), atol=1e-5)
+
+
+def test_evaluate_and_search(apply, stanchion, tmp_path):
+    text = ["--text", tmp_path / "text.txt"]
+    apply("--dtype", "bfloat16")
+    scores = json.loads(stanchion("edit", "evaluate", tmp_path / "out", *text, "--json")[1])
+    assert scores["base"]["perplexity"] != scores["edited"]["perplexity"]
+    assert "token accuracy" in stanchion("edit", "evaluate", tmp_path / "out")[1]
+    given = [tmp_path / "facts.jsonl", "--model", tmp_path / "base", "--layers", "0,2", *text]
+    best = stanchion("edit", "search", *given)[1].partition("The best:")[2].split()
+    assert best[:2] == ["--layers", "0,2"]
+    assert apply(*best, output="best")[0] == 0
+
+
+def test_refusals(apply, stanchion, tmp_path):
+    assert "holds other files" in apply(output="base")[2]
+    assert "--layers must be such as" in apply("--layers", "3-1")[2]
+    assert "regularization must be in (0, inf)" in apply("--regularization", "nan")[2]
+    assert "it has no ledger" in stanchion("edit", "list", tmp_path / "base")[2]
+    assert "must name the facts" in stanchion("edit", "remove", tmp_path / "base")[2]
+    with write_lock(tmp_path / "out"):
+        assert "being written by another run" in apply()[2]
+    assert not (tmp_path / "out").exists()
