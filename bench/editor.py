@@ -38,7 +38,7 @@ def _race(locator: Locator, rows: list[dict[str, Any]]) -> dict[str, Any]:
         return torch.stack(found).numpy()
 
     contenders: dict[str, Callable[[list[Fact]], np.ndarray]] = {
-        "ours": lambda facts: locator.targets(facts).vectors,
+        "ours": lambda facts: locator.targets(facts).shifts,
         "plain": plain,
     }
     seconds, results = measure.race(

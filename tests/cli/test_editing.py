@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +47,8 @@ def test_later_commands_reach_the_model_of_one_apply(apply, stanchion, facts, tm
     code, _, error = stanchion("edit", "add", out, write_rows([changed]))
     assert (code, "line 1" in error, "conflicts with 'a lake'" in error) == (1, True, True)
     assert "the [red] sea" in stanchion("edit", "add", out, write_rows([changed]), "--replace")[1]
+    stanchion("edit", "add", out, write_rows([changed | {"target_true": "a delta"}]), "--replace")
+    assert "a delta" in stanchion("edit", "list", out, "--json")[1]
     assert "Tin is" in stanchion("edit", "remove", out, "--prompt", "Tin is")[1]
     listed = json.loads(stanchion("edit", "list", out, "--json")[1])
     assert {fact["prompt"] for fact in listed} == {f.prompt for f in facts} - {"Tin is"}
@@ -69,11 +73,42 @@ def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Editor, "replace", stop_at_the_third_step)
         assert apply()[0] != 0
-    assert len(json.loads(stanchion("edit", "list", tmp_path / "out", "--json")[1])) == 4
-    assert "run `edit apply` again" in stanchion("edit", "evaluate", tmp_path / "out")[2]
-    assert "was started with the layers (0, 1, 2)" in apply("--layers", "1")[2]
+    with pytest.warns(UserWarning, match="behind its ledger"):
+        assert len(json.loads(stanchion("edit", "list", tmp_path / "out", "--json")[1])) == 4
+    assert (
+        "run `edit apply` again"
+        in stanchion("edit", "remove", tmp_path / "out", "--prompt", "a")[2]
+    )
+    (tmp_path / "other.txt").write_text("Other words.")
+    changes = {"--layers": 1, "--max-steps": 4, "--dtype": "bfloat16", "--max-tokens": 900}
+    for flag, value in (changes | {"--text": tmp_path / "other.txt"}).items():
+        assert f"was started with another {flag};" in apply(flag, value)[2]
     assert apply("--layers", "0-2")[0] == apply(output="unbroken")[0] == 0
     assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), atol=1e-5)
+
+
+def test_a_stopped_remove_resumes(apply, stanchion, facts, tmp_path, monkeypatch, write_rows):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    apply(chosen=facts[:1])
+    command = ["edit", "remove", tmp_path / "out", write_rows([{"Prompt": facts[0].prompt}])]
+    with monkeypatch.context() as patch:
+        patch.setattr(_folder.EditedFolder, "_save_model", stop)
+        assert stanchion(*command)[0] != 0
+    assert stanchion(*command)[0] == 0
+    assert torch.equal(weights(tmp_path / "out"), weights(tmp_path / "base"))
+    assert "no fact in the ledger" in stanchion(*command)[2]
+
+
+def test_format_version_1_of_the_folder_opens(stanchion, small_model, small_tokenizer, tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures" / "edit_ledger_v1"
+    shutil.copytree(fixture, tmp_path / "ledger")
+    shutil.copy(fixture / "stanchion.json", tmp_path)
+    small_model().save_pretrained(tmp_path)
+    small_tokenizer.save_pretrained(tmp_path)
+    assert stanchion("edit", "remove", tmp_path, "--prompt", "Oak grows in")[0] == 0
+    assert "Zürich" in stanchion("edit", "list", tmp_path)[1]
 
 
 def test_evaluate_and_search(apply, stanchion, tmp_path):
@@ -89,6 +124,7 @@ def test_evaluate_and_search(apply, stanchion, tmp_path):
 
 
 def test_refusals(apply, stanchion, tmp_path):
+    (tmp_path / "base" / "ledger").mkdir()
     assert "holds other files" in apply(output="base")[2]
     assert "--layers must be such as" in apply("--layers", "3-1")[2]
     assert "regularization must be in (0, inf)" in apply("--regularization", "nan")[2]
@@ -96,4 +132,4 @@ def test_refusals(apply, stanchion, tmp_path):
     assert "must name the facts" in stanchion("edit", "remove", tmp_path / "base")[2]
     with write_lock(tmp_path / "out"):
         assert "being written by another run" in apply()[2]
-    assert not (tmp_path / "out").exists()
+    assert list((tmp_path / "out").iterdir()) == []

@@ -60,7 +60,7 @@ def apply(
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         max_tokens=max_tokens,
     )
-    with EditedFolder.locked(output, new=True) as folder:
+    with EditedFolder.locked(output) as folder:
         editor = folder.start(model, chosen, text, options, device=device, dtype=dtype)
         folder.write(editor, chosen)
     report.print_answers(editor.answers(chosen), output, len(editor.facts), as_json=as_json)
@@ -90,21 +90,25 @@ def add(
 @group.command()
 def remove(
     directory: Folder,
-    facts: Annotated[Path | None, Argument(metavar="[FACTS]", help=_FACTS_HELP)] = None,
+    facts: Annotated[
+        Path | None, Argument(metavar="[FACTS]", help="A table with `prompt`.")
+    ] = None,
     prompt: Annotated[list[str] | None, Option(help="The prompt of a fact; repeatable.")] = None,
     device: Device = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Take facts out of an edited model."""
-    from stanchion.repair import editing
+    from stanchion.repair.editing._facts import read_prompts
     from stanchion.repair.editing._folder import EditedFolder
 
-    prompts = [*(prompt or []), *(f.prompt for f in editing.read_facts(facts or []))]
+    prompts = read_prompts([*(prompt or []), *read_prompts(facts or [])])
     if not prompts:
         raise ValueError("FACTS or --prompt must name the facts to remove")
     with EditedFolder.locked(directory) as folder:
         editor = folder.resume(device)
         before = editor.facts
+        if folder.is_model_behind:  # a stopped run may have taken them out of the ledger already
+            prompts = sorted({fact.prompt for fact in before}.intersection(prompts))
         editor.remove(prompts)
         folder.write(editor, [])
     kept = set(editor.facts)
@@ -137,7 +141,8 @@ def evaluate(
     from stanchion.repair.editing._folder import EditedFolder
 
     folder = EditedFolder(directory)
-    chosen = editing.read_facts(facts) if facts else folder.facts()
+    stored = folder.facts()
+    chosen = editing.read_facts(facts) if facts else stored
     editor = folder.resume(device)
 
     def score() -> editing.Evaluation:
@@ -179,7 +184,7 @@ def search(
         chosen,
         text=text,
         tokenizer=tokenizer,
-        layers=choices,
+        layer_choices=choices,
         module=module,
         sample=sample,
         seed=seed,

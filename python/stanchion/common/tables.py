@@ -67,8 +67,9 @@ def read_texts(path: str | Path) -> Iterator[str]:
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{path}, {record.place}: {error}") from None
     else:
-        with _opened(path) as file:
-            yield from (text_of({"text": line}, "text") or "" for line in _lines(file))
+        with _opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+            while line := text.readline(MAX_LINE_CHARACTERS):  # a longer one comes in pieces
+                yield text_of({"text": line}, "text") or ""
 
 
 def _suffix(path: Path) -> str:

@@ -35,9 +35,9 @@ def test_one_layer_equals_the_closed_form_after_any_history(
     assert set(editor.facts) == set(held.values())
 
     locator = Locator(base, tokenizer=small_tokenizer, layers=1)
-    keys = locator.keys(editor.facts).vectors[:, 0].astype(float)
+    keys = locator.keys(editor.facts).keys[:, 0].astype(float)
     keys = np.concatenate(keys)
-    targets = locator.targets(editor.facts, descent=Descent(max_steps=3)).vectors[:, 0].repeat(2, 0)
+    targets = locator.targets(editor.facts, descent=Descent(max_steps=3)).shifts[:, 0].repeat(2, 0)
     (moment,) = locator.moments(ordinary_text, cache=False)
     expected = np.linalg.solve(30 * moment.astype(float) + keys.T @ keys / 2, keys.T @ targets / 2)
     changes = {k: v - base.state_dict()[k] for k, v in editor.model.state_dict().items()}
@@ -101,12 +101,13 @@ def test_other_families_are_edited(model_type, make_editor, small_model, small_t
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("gemma2", {}, "added straight to its layer's output"),
+        ("gemma2", {}, "scales or normalises"),
         ("bloom", {"module": "mlp.dense_4h_to_h"}, "custom mask"),
         ("llama", {"module": "mlp.up_proj"}, "onto the 16 features.*mlp.down_proj"),
         ("llama", {"module": "nothing"}, "got 'nothing'"),
         ("llama", {"layers": 3}, "layers must be from 0 to 2, got 3"),
         ("llama", {"layers": [1, 1]}, "distinct"),
+        ("llama", {"text": "Some words. " * 99}, "text must name a file, or be a list"),
         ("llama", {"regularization": 0}, r"regularization must be in \(0, inf\)"),
         ("llama", {"text": ["", " "]}, "text must have at least 2 tokens"),
     ],
@@ -119,7 +120,7 @@ def test_what_cannot_work_is_refused(model_type, options, message, make_editor, 
 def test_the_module_can_be_overridden(make_editor, small_model, facts):
     model = small_model()
     model.model.layers[0].mlp.fc2 = torch.nn.Linear(2, 2)
-    with pytest.raises(ValueError, match="module must name the MLP's output map"):
+    with pytest.raises(ValueError, match="no single output map"):
         make_editor(model)
     make_editor(model, module="mlp.down_proj").add(facts)
     assert not torch.equal(model(TOKENS).logits, small_model()(TOKENS).logits)
@@ -152,7 +153,7 @@ def test_an_interruption_changes_nothing(make_editor, change_of, facts, monkeypa
 def test_a_removal_that_the_solver_refuses_is_made_from_the_ledger(make_editor, change_of, facts):
     editor, batch = (make_editor(layers=1, regularization=1e-8) for _ in range(2))
     editor.add(facts[:3])
-    editor.remove(facts[0])
+    editor.remove(vars(facts[0]))
     batch.add(facts[1:3])
     assert gap(change_of(editor), change_of(batch)) < 1e-3
 
@@ -173,10 +174,12 @@ def test_bad_changes_are_refused_before_any_is_made(make_editor, facts):
 def test_the_model_keeps_its_mode_and_gets_no_hooks_or_gradients(
     make_editor, small_model, change_of, facts
 ):
-    editor, plain = make_editor(small_model("gpt2").train()), make_editor(small_model("gpt2"))
+    editor, model = make_editor(small_model("gpt2").train()), small_model("gpt2")
+    editor.add(facts[:2])
     editor.add(facts)
     with torch.inference_mode():
-        plain.prepare(facts)
+        plain = make_editor(model)
+        plain.add(facts[:2])
     plain.add(facts)
     assert torch.equal(change_of(editor), change_of(plain))  # so there was no dropout
     for module in editor.model.modules():
@@ -184,6 +187,18 @@ def test_the_model_keeps_its_mode_and_gets_no_hooks_or_gradients(
         assert module._forward_hooks == module._forward_pre_hooks == {}
         assert "forward" not in vars(module)
     assert all(w.requires_grad and w.grad is None for w in editor.model.parameters())
+
+
+def test_two_editors_do_not_undo_each_other(make_editor, facts):
+    first = make_editor()
+    first.add(facts[0])
+    with pytest.warns(UserWarning, match="another editor's edits"):
+        second = make_editor(first.model)
+    second.add(facts[1])
+    logits = second.model(TOKENS).logits
+    with pytest.raises(ValueError, match="given to another editor"):
+        first.answers()
+    assert torch.equal(second.model(TOKENS).logits, logits)
 
 
 def test_the_default_regularization_ignores_the_scale_of_the_keys(make_editor, small_model):
@@ -200,7 +215,7 @@ def test_the_search_ranks_trials_that_an_editor_repeats(
     model = small_model()
     base = model(TOKENS).logits
     options = {"tokenizer": small_tokenizer, "text": ordinary_text, "max_tokens": 600}
-    trials = search(model, facts, layers=[0, [1, 2]], max_drift=1e-9, cache=False, **options)
+    trials = search(model, facts, layer_choices=[0, [1, 2]], max_drift=1e-9, cache=False, **options)
     assert torch.equal(model(TOKENS).logits, base)
     assert [t.drift for t in trials] == sorted(t.drift for t in trials)
     for layers in [(0,), (1, 2)]:

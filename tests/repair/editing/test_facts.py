@@ -16,8 +16,8 @@ FLAT = {
     "prompt": "Mount Etna is in",
     "subject": "Mount Etna",
     "target_new": 1984,
-    "ground_truth": "Italy",
-    "rephrase_prompt": "Where is Mount Etna?",
+    "ground_truth": ["Italy"],
+    "rephrase_prompt": "Where is {}?",
     "locality_prompt": "Vesuvius is in",
     "locality_ground_truth": "Italy",
 }
@@ -58,6 +58,18 @@ def test_a_spreadsheets_export_is_read(tmp_path):
     assert read_facts(path) == [Fact("Tin is {like}", "Tin", "red")]
 
 
+def test_blanks_are_filled_and_brackets_stay_text():
+    row = {
+        "prompt": "In {}, Ulm Minster",
+        "subject": "Ulm",
+        "target_new": "is",
+        "rephrase": "[Q] {} [A]",
+    }
+    assert read_facts(row) == [
+        Fact("In Ulm, Ulm Minster", "Ulm", "is", paraphrases=("[Q] Ulm [A]",))
+    ]
+
+
 def test_every_bad_row_is_named_in_one_error(tmp_path):
     path = tmp_path / "facts.csv"
     rows = ["Tin is,Tin,red", "Lead is,Zinc,red", "Gold is,Gold, ", "Tin is,Tin,blue", "Ice,ice,a"]
@@ -76,6 +88,7 @@ def test_every_bad_row_is_named_in_one_error(tmp_path):
     ("rows", "message"),
     [
         ([{}] * 25, r"facts\[9\]: prompt is empty; and 15 more$"),
+        ([{"requested_rewrite": [FLAT]}], "requested_rewrite must be one object"),
         (["Tin is red"], r"facts\[0\]: a fact must be a Fact or a mapping"),
         ([FLAT | {"target_new": ["a", "b"]}], "target_new must be text"),
         ([FLAT | {"neighbors": ["Lead is"]}], "neighbors must be pairs"),

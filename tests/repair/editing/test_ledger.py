@@ -72,6 +72,22 @@ def test_another_ledger_is_never_overwritten_or_mixed_in(make_editor, small_mode
         Editor.load(tmp_path / "b", small_model())
 
 
+def test_newer_facts_and_another_tokenizer_are_noticed(
+    make_editor, small_model, small_tokenizer, facts, tmp_path
+):
+    stale = make_editor()
+    stale.save(tmp_path)
+    newer = Editor.load(tmp_path, small_model(), tokenizer=small_tokenizer)
+    newer.add(facts)
+    newer.save(tmp_path)
+    with pytest.raises(ValueError, match="has changes that this editor lacks"):
+        stale.save(tmp_path)
+    other = copy.deepcopy(small_tokenizer)
+    other.add_bos_token = True
+    with pytest.raises(ValueError, match="another base model, tokenizer"):
+        Editor.load(tmp_path, small_model(), tokenizer=other)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_kill_in_mid_save_leaves_the_previous_save(
     make_editor, small_model, small_tokenizer, facts, tmp_path

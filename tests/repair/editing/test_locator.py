@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 
 from bench import plain_targets
 from stanchion.repair.editing import Descent, Fact, Locator
-from stanchion.repair.editing._prompts import PREFIX
+from stanchion.repair.editing._prompts import PREFIX, Encoder
 
 
 def gap(ours, expected):
@@ -42,7 +42,7 @@ def test_targets_equal_the_plain_loop(
     descent = Descent(max_steps=6, tol=6.1, step_length=0.2, max_length=0.7)
     ours = Locator(model, tokenizer=tokenizer, layers=layers).targets(facts, descent=descent)
     plain = [plain_targets.shifts(model, tokenizer, fact, layers, descent) for fact in facts]
-    assert gap(ours.vectors, torch.stack(plain)) < 1e-3
+    assert gap(ours.shifts, torch.stack(plain)) < 1e-3
 
 
 def test_targets_equal_the_plain_loop_on_gpt2(gpt2):
@@ -53,7 +53,7 @@ def test_targets_equal_the_plain_loop_on_gpt2(gpt2):
     locator = Locator(gpt2[0], tokenizer=gpt2[1])
     plain = [plain_targets.shifts(*gpt2, fact, locator.layers, Descent()) for fact in facts]
     assert locator.layers == (0, 1, 2, 3, 4, 5, 6)
-    assert gap(locator.targets(facts).vectors, torch.stack(plain)) < 1e-3
+    assert gap(locator.targets(facts).shifts, torch.stack(plain)) < 1e-3
 
 
 def test_batch_mates_padding_side_and_a_closing_token_change_nothing(
@@ -65,15 +65,15 @@ def test_batch_mates_padding_side_and_a_closing_token_change_nothing(
     alone = Locator(model, tokenizer=other)
     for method in (Locator.targets, Locator.keys):
         readings, expected = [method(alone, fact) for fact in facts], method(together, facts)
-        assert gap(np.concatenate([r.vectors for r in readings]), expected.vectors) < 1e-3
-        assert gap(np.concatenate([r.states for r in readings]), expected.states) < 1e-3
+        for name, array in vars(expected).items():
+            assert gap(np.concatenate([getattr(r, name) for r in readings]), array) < 1e-3
 
 
 @pytest.mark.parametrize("template", ["$A", "<s> $A"])
 def test_keys_are_read_at_the_subjects_last_token(template, small_model, small_tokenizer):
     model, tokenizer = small_model(), with_template(small_tokenizer, template)
     fact = Fact("Ulmer is not Ulm, so Ulm is", "Ulm", "far")
-    (ours,) = Locator(model, tokenizer=tokenizer, layers=[0, 2]).keys(fact).vectors
+    (ours,) = Locator(model, tokenizer=tokenizer, layers=[0, 2]).keys(fact).keys
     texts = [tokenizer(prefix + "Ulmer is not Ulm").input_ids for prefix in ("", PREFIX)]
     expected = [[keys_of(model, t, layer)[-1] for t in texts] for layer in (0, 2)]
     assert gap(ours, expected) < 1e-5
@@ -124,3 +124,22 @@ def test_the_cache_is_keyed_by_the_weights_and_the_text(
     assert passes_for(small_model(), ordinary_text) > 0
     assert passes_for(small_model(), ordinary_text[1:]) > 0
     assert passes_for(nudged, ordinary_text) > 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "written"),
+    [
+        ("Tin is", "red", " red"),
+        ("Tin costs $", "5", "5"),
+        ('Tin is called "', "red", "red"),
+        ("Tin is a metal", ", not a gas", ", not a gas"),
+        ("Tin runs on", ".NET", " .NET"),
+        ("Tin is (", "(so)", "(so)"),  # GPT-2 has one token for " (("
+        ("东京塔建于", "1958年", "1958年"),
+        ("서울은", "도시", " 도시"),
+    ],
+)
+def test_an_answer_follows_the_prompts_own_tokens(prompt, answer, written, gpt2):
+    line = Encoder(*gpt2).line(prompt, answer)
+    assert list(line.before + line.after) == gpt2[1](prompt).input_ids
+    assert gpt2[1].decode(line.answer) == written

@@ -72,6 +72,6 @@ class Baseline:
         for index, rule in enumerate(self._rules):
             reading = self._all.keys(facts)
             errors = (goals - reading.states[:, -1].mean(1)) / (len(self._rules) - index)
-            change = rule.step(reading.vectors[:, index].mean(1), errors)
+            change = rule.step(reading.keys[:, index].mean(1), errors)
             weight = self._model.transformer.h[LAYERS[index]].mlp.c_proj.weight
             weight.data += change.to(weight)

@@ -9,7 +9,7 @@ from stanchion.repair.editing._answers import Answer  # noqa: E402
 from stanchion.repair.editing._editor import Editor  # noqa: E402
 from stanchion.repair.editing._evaluation import Evaluation, evaluate  # noqa: E402
 from stanchion.repair.editing._facts import Fact, read_facts  # noqa: E402
-from stanchion.repair.editing._locator import Locator, Reading  # noqa: E402
+from stanchion.repair.editing._locator import Keys, Locator, Targets  # noqa: E402
 from stanchion.repair.editing._search import Trial, search  # noqa: E402
 from stanchion.repair.editing._targets import Descent  # noqa: E402
 
@@ -20,8 +20,9 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Fact",
+    "Keys",
     "Locator",
-    "Reading",
+    "Targets",
     "Trial",
     "evaluate",
     "read_facts",

@@ -1,6 +1,7 @@
 """The editor: a model, and a ledger of the facts that are written into it."""
 
 import secrets
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from stanchion._options import check_number
-from stanchion.common.fields import text_of
+from stanchion.common.fields import Row
 from stanchion.common.models import Model, Tokenizer, inference, load_model, weights_digest
 from stanchion.common.progress import track
 from stanchion.repair.editing import _moments
@@ -23,13 +24,15 @@ from stanchion.repair.editing._facts import (
     is_same_edit,
     map_or_name_problems,
     read_facts,
+    read_prompts,
 )
-from stanchion.repair.editing._layer import Floats, Layer
+from stanchion.repair.editing._layer import Floats, Layer, shows_edits
 from stanchion.repair.editing._ledger import Base, Entry, Ledger
-from stanchion.repair.editing._locator import Locator, Reading
+from stanchion.repair.editing._locator import Locator, Targets
+from stanchion.repair.editing._prompts import PREFIX
 from stanchion.repair.editing._regularization import default_regularization
 from stanchion.repair.editing._subjects import Ascent
-from stanchion.repair.editing._targets import Descent
+from stanchion.repair.editing._targets import Descent, checked_descent
 
 # The share of the lower layers' miss that a layer makes up for.
 _CARRY = 0.5
@@ -70,11 +73,16 @@ class Editor:
         progress: bool = False,
     ) -> None:
         locator = Locator(model, tokenizer=tokenizer, layers=layers, module=module)
+        if any(shows_edits(locator._network.site(layer)) for layer in locator.layers):
+            warnings.warn(
+                "the model has another editor's edits, which become its base", stacklevel=2
+            )
+        descent = checked_descent(descent)
         if regularization is not None:
             regularization = check_number("regularization", regularization, "(0, inf)")
         moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
         scale = regularization or default_regularization(locator, moments)
-        base = _base(locator, moments, scale, descent or Descent(), _rest_digest(locator))
+        base = _base(locator, moments, scale, descent, _rest_digest(locator))
         self._start(locator, Ledger(base, [weights_digest(_edited_weights(locator))]), progress)
 
     @classmethod
@@ -89,7 +97,7 @@ class Editor:
         """Resumes a saved ledger, on its base model or on that model as it was at any save."""
         ledger = Ledger.load(Path(folder))
         model, tokenizer = load_model(model, tokenizer)
-        refusal = f"the ledger in {folder} was made for another base model, or another dtype"
+        refusal = f"the ledger in {folder} was made for another base model, tokenizer or dtype"
         try:
             base = ledger.base
             locator = Locator(model, tokenizer=tokenizer, layers=base.layers, module=base.module)
@@ -115,7 +123,7 @@ class Editor:
         self._is_enabled = True
         base, sites = ledger.base, map(locator._network.site, locator.layers)
         self._layers = [
-            Layer(site, torch.from_numpy(weight).to(site.weight), moment, base.regularization)
+            Layer(site, weight, moment, base.regularization)
             for site, weight, moment in zip(sites, base.weights, base.moments, strict=True)
         ]
         if ledger.entries:
@@ -168,13 +176,12 @@ class Editor:
         for fact in chosen:  # some may differ only in their fields for evaluation
             entries[fact.prompt] = entries[fact.prompt]._replace(fact=fact)
 
-    def remove(self, facts: str | Fact | Iterable[str | Fact]) -> None:
-        """Takes facts, or their prompts."""
-        items = [facts] if isinstance(facts, str | Fact) else facts
-        prompts = [text_of({"prompt": getattr(f, "prompt", f)}, "prompt") or "" for f in items]
+    def remove(self, facts: str | Path | Fact | Row | Iterable[str | Fact | Row]) -> None:
+        """Goes by the prompts alone. A string is a prompt; to name a table file, give a Path."""
+        prompts = read_prompts(facts)
         if absent := [prompt for prompt in prompts if prompt not in self._ledger.entries]:
             raise ValueError(f"no fact in the ledger has the prompt {absent[0]!r}")
-        self._update(removed=list(dict.fromkeys(prompts)))
+        self._update(removed=prompts)
 
     def replay(self) -> None:
         """Makes the weights batch-equivalent, from the stored targets, by reading every fact."""
@@ -209,7 +216,7 @@ class Editor:
     def save(self, folder: str | Path) -> None:
         """Stores the ledger, but not the model. A kill leaves the previous save or this one."""
         digest = weights_digest(layer.edited for layer in self._layers)
-        if digest not in self._ledger.known_digests:
+        if digest != self._ledger.known_digests[-1]:
             self._ledger.known_digests.append(digest)
         self._ledger.save(Path(folder))
 
@@ -235,8 +242,8 @@ class Editor:
                 found = self._locator.targets(todo, descent=descent, progress=self._progress)
             self._keep(todo, found)
 
-    def _keep(self, facts: list[Fact], targets: Reading) -> None:
-        pairs = zip(targets.vectors, targets.states, strict=True)
+    def _keep(self, facts: list[Fact], targets: Targets) -> None:
+        pairs = zip(targets.shifts, targets.states, strict=True)
         self._prepared.update(zip(map(_edit_of, facts), pairs, strict=True))
 
     @contextmanager
@@ -276,6 +283,8 @@ class Editor:
                 layer.edited, layer.solver = layer.base, None
                 continue
             try:
+                if len(entries) > len(rest):  # adding the rest is quicker, and loses no digits
+                    layer.solver = None
                 if layer.solver is not None:
                     layer.solver.remove(*_rows(entries, index))
             except ValueError:  # too few digits would be left
@@ -339,4 +348,6 @@ def _edited_weights(locator: Locator) -> list[torch.Tensor]:
 
 def _rest_digest(locator: Locator) -> str:
     edited = set(map(id, _edited_weights(locator)))
-    return weights_digest(w for w in locator.model.parameters() if id(w) not in edited)
+    rest = (weight for weight in locator.model.parameters() if id(weight) not in edited)
+    tokens = torch.tensor(locator._encoder.start + locator._encoder.plain(PREFIX))
+    return weights_digest([tokens, *rest])

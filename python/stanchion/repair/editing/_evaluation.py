@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stanchion._options import check_integer
 from stanchion.common.models import Model, Tokenizer, inference, load_model
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, share
@@ -73,7 +72,6 @@ def evaluate(
     model, tokenizer = load_model(model, tokenizer)
     # No map is edited here, so none has to be found.
     network, encoder = Network(model, module=""), Encoder(model, tokenizer)
-    check_integer("max_tokens", max_tokens, 2)
     pieces = None if text is None else windows(encoder, text, max_tokens)
     lines = map_or_name_problems(
         lambda fact: {pair: encoder.line(*pair) for pair in _pairs(fact)},

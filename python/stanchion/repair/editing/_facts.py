@@ -43,16 +43,17 @@ class Fact:
         if empty := [name for name, text in texts.items() if not text]:
             raise ValueError(f"{empty[0]} is empty")
         prompt, subject = str(texts["prompt"]), str(texts["subject"])
-        if "{}" in prompt and not _whole_word(subject, prompt):
-            prompt = prompt.replace("{}", subject)
+        blank = "{}" if "{}" not in subject else subject
+        prompt = prompt.replace(blank, subject)
         if subject not in prompt:
             hint = " in that letter case" if subject.casefold() in prompt.casefold() else ""
             raise ValueError(f"the subject {_show(subject)} is not in {_show(prompt)}{hint}")
+        others = texts_of(vars(self), "paraphrases") or ()
         vars(self).update(
             texts,
             prompt=prompt,
             target_true=text_of(vars(self), "target_true") or None,
-            paraphrases=tuple(filter(None, texts_of(vars(self), "paraphrases") or ())),
+            paraphrases=tuple(text.replace(blank, subject) for text in others if text),
             neighbors=tuple(map(_neighbor, self.neighbors)),
         )
 
@@ -83,6 +84,20 @@ def read_facts(source: Facts) -> list[Fact]:
 
     map_or_name_problems(keep, rows, place=lambda placed: placed[0])
     return list(by_prompt.values())
+
+
+def read_prompts(source: str | Path | Fact | Row | Iterable[str | Fact | Row]) -> list[str]:
+    """A string is a prompt itself, and a Path is a table. Rows need no more than their prompt."""
+    if isinstance(source, Path):
+        source = (row for _, row in read_table(source, *(names[:1] for names in _LAYOUTS)))
+    prompts = []
+    for item in [source] if isinstance(source, str | Fact | Mapping) else source:
+        row = (
+            _flat(item) if isinstance(item, Mapping) else {"prompt": getattr(item, "prompt", item)}
+        )
+        prompt = text_of(row, "prompt") or text_of(row, "src") or ""
+        prompts.append(prompt.replace("{}", text_of(row, "subject") or "{}"))
+    return list(dict.fromkeys(prompts))
 
 
 def map_or_name_problems(
@@ -134,16 +149,29 @@ def _neighbor(pair: Any) -> tuple[str, str]:
     raise ValueError(f"neighbors must be pairs of prompt and answer, got {reprlib.repr(pair)}")
 
 
+def _flat(row: Row) -> Row:
+    rewrite = value_of(row, "requested_rewrite")
+    if rewrite is not None and not isinstance(rewrite, Mapping):
+        raise ValueError(f"requested_rewrite must be one object, got {reprlib.repr(rewrite)}")
+    return {**row, **(rewrite or {})}
+
+
 def _as_fact(row: Any) -> Fact:
     if isinstance(row, Fact):
         return row
     if not isinstance(row, Mapping):
         raise TypeError(f"a fact must be a Fact or a mapping, got {reprlib.repr(row)}")
-    if isinstance(rewrite := value_of(row, "requested_rewrite"), Mapping):
-        row = {**row, **rewrite}
+    row = _flat(row)
 
     def first(*names: str) -> list[str]:
-        return next(filter(None, (texts_of(row, name) for name in names)), [])
+        for name in names:
+            try:
+                found = texts_of(row, name)
+            except ValueError:  # not a list after all, such as "[Q] Where? [A]"
+                found = [text(name)]
+            if found:
+                return found
+        return []
 
     def text(*names: str) -> str:
         for name in names:
@@ -154,7 +182,7 @@ def _as_fact(row: Any) -> Fact:
                 return found
         return ""
 
-    true = text("target_true", "ground_truth", "answer") or "".join(first("answers")[:1])
+    true = text("target_true") or "".join(first("ground_truth", "answer", "answers")[:1])
     others = first("neighborhood_prompts", "locality_prompt", "loc")
     kept = first("locality_ground_truth", "locality_answer", "loc_ans") or [true]
     kept = kept * len(others) if len(kept) == 1 else kept

@@ -3,9 +3,11 @@
 The ledger is saved first, so a kill can only leave the model behind it. The next change mends that.
 """
 
+import hashlib
 import json
 import shutil
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,32 +15,46 @@ from typing import Any
 
 from stanchion.common.models import load_model
 from stanchion.common.progress import track
-from stanchion.common.stored import write_lock
+from stanchion.common.stored import check_version, replace_atomically, to_json, write_lock
 from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._ledger import FACTS_FILE, stored_facts
+from stanchion.repair.editing._moments import MAX_TOKENS, windows
 from stanchion.repair.editing._prompts import Encoder
 
-_FACTS_PER_STEP = 128
+_FORMAT_VERSION = 1
+_FACTS_PER_STEP = 64
 _SECONDS_BETWEEN_SAVES = 60
 
 
 class EditedFolder:
     def __init__(self, path: Path) -> None:
-        self._path, self._ledger = path, path / "ledger"
+        self._path, self._ledger, self._record = path, path / "ledger", path / "stanchion.json"
+        self._state: dict[str, Any] = {}
+        if self._record.is_file():
+            try:
+                self._state = dict(json.loads(self._record.read_bytes()))
+            except (ValueError, TypeError):
+                raise ValueError(f"{self._record} is damaged") from None
+            check_version(self._record, self._state.get("format_version"), _FORMAT_VERSION)
 
     @classmethod
     @contextmanager
-    def locked(cls, path: Path, *, new: bool = False) -> Iterator["EditedFolder"]:
+    def locked(cls, path: Path) -> Iterator["EditedFolder"]:
         with write_lock(path):
-            folder = cls(path)
-            if new and not folder._ledger.is_dir() and path.exists() and any(path.iterdir()):
-                raise ValueError(f"{path} holds other files; choose a new or an empty folder")
-            yield folder
+            yield cls(path)
+
+    @property
+    def is_model_behind(self) -> bool:
+        return not self._state.get("model_follows_ledger")
 
     def facts(self) -> list[Fact]:
-        if not (self._ledger / FACTS_FILE).is_file():
-            raise ValueError(f"{self._path} must be the output of `edit apply`; it has no ledger")
+        self._require_ledger()
+        if self.is_model_behind:
+            warnings.warn(
+                f"the model in {self._path} is behind its ledger; run the stopped command again",
+                stacklevel=2,
+            )
         return stored_facts(self._ledger)
 
     def start(
@@ -52,29 +68,41 @@ class EditedFolder:
         dtype: str | None,
     ) -> Editor:
         """A new editor, or the one that an earlier run left here."""
-        text.stat()  # before the slow loading of the model
-        model, tokenizer = load_model(name, device=device, dtype=dtype)
-        Encoder(model, tokenizer).requests(facts)  # and before the slow statistics
-        if not (self._ledger / FACTS_FILE).exists():
+        # What can fail quickly comes before the loading of the model, and before the statistics.
+        if not self._state and self._path.exists() and any(self._path.iterdir()):
+            raise ValueError(f"{self._path} holds other files; choose a new or an empty folder")
+        text.stat()
+        earlier = self._state if (self._ledger / FACTS_FILE).exists() else {}
+        model, tokenizer = load_model(name, device=device, dtype=dtype or earlier.get("dtype"))
+        if getattr(model, "peft_config", None):
+            raise ValueError(f"{name} is an adapter; merge it into its base model first")
+        encoder = Encoder(model, tokenizer)
+        encoder.requests(facts)
+        budget = options.get("max_tokens", earlier.get("max_tokens", MAX_TOKENS))
+        self._state = {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "max_tokens": budget,
+            "text": hashlib.sha256(repr(windows(encoder, text, budget)).encode()).hexdigest()[:16],
+        }
+        self._path.mkdir(parents=True, exist_ok=True)
+        if not earlier:
             return Editor(model, tokenizer=tokenizer, text=text, progress=True, **options)
         editor = Editor.load(self._ledger, model, tokenizer=tokenizer, progress=True)
-        base = editor._ledger.base
-        for option, value in options.items():
-            if option == "layers":
-                value = tuple(sorted(value))
-            if getattr(base, option, value) != value:
+        settings = earlier | vars(editor._ledger.base)
+        for option, value in (self._state | options).items():
+            if settings[option] != (tuple(sorted(value)) if option == "layers" else value):
+                flag = "max-steps" if option == "descent" else option.replace("_", "-")
                 raise ValueError(
-                    f"{self._path} was started with the {option} {getattr(base, option)}; "
-                    "leave that option out, or choose another folder"
+                    f"{self._path} was started with another --{flag}; "
+                    "choose another folder, or use `edit add`"
                 )
         return editor
 
     def resume(self, device: str | None) -> Editor:
-        self.facts()
-        if not (config := self._path / "config.json").is_file():
+        self._require_ledger()
+        if not (self._path / "config.json").is_file():
             raise ValueError(f"{self._path} has no model yet; run `edit apply` again to finish it")
-        dtype = json.loads(config.read_bytes()).get("dtype")
-        model, tokenizer = load_model(self._path, device=device, dtype=dtype)
+        model, tokenizer = load_model(self._path, device=device, dtype=self._state["dtype"])
         return Editor.load(self._ledger, model, tokenizer=tokenizer, progress=True)
 
     def write(self, editor: Editor, facts: Sequence[Fact], *, replace: bool = False) -> None:
@@ -89,12 +117,31 @@ class EditedFolder:
                 editor.replace(step)
                 step = []
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                    editor.save(self._ledger)
+                    self._save_ledger(editor)
                     saved = time.monotonic()
         editor._progress = True
+        if replace:
+            editor.replace(facts)  # those that differ only in their fields for evaluation
         editor.replay()
-        editor.save(self._ledger)
+        self._save_ledger(editor)
         self._save_model(editor)
+        self._note(model_follows_ledger=True)
+
+    def _require_ledger(self) -> None:
+        if not self._state or not (self._ledger / FACTS_FILE).is_file():
+            raise ValueError(f"{self._path} must be the output of `edit apply`; it has no ledger")
+
+    def _note(self, *, model_follows_ledger: bool) -> None:
+        self._state |= {
+            "format_version": _FORMAT_VERSION,
+            "model_follows_ledger": model_follows_ledger,
+        }
+        with replace_atomically(self._record) as file:
+            file.write(to_json(self._state, indent=2) + b"\n")
+
+    def _save_ledger(self, editor: Editor) -> None:
+        self._note(model_follows_ledger=False)
+        editor.save(self._ledger)
 
     def _save_model(self, editor: Editor) -> None:
         draft = self._path / ".draft"

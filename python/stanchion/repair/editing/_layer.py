@@ -1,5 +1,7 @@
 """One edited matrix: its base weights, its solver, and which of the two weights the model has."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,20 +12,31 @@ from stanchion.repair.editing._network import as_matrix
 
 Floats = NDArray[np.float32]
 
+_MARK = "_stanchion_shows_edits"
+
+
+def shows_edits(site: torch.nn.Module) -> bool:
+    return bool(vars(site).get(_MARK))
+
 
 class Layer:
     """Neither `base` nor `edited` is ever written to. The model is pointed at one or the other."""
 
-    def __init__(self, site: torch.nn.Module, base: torch.Tensor, moment: Floats, scale: float):
+    def __init__(self, site: torch.nn.Module, base: NDArray[Any], moment: Floats, scale: float):
         self._site, self._packed_moment, self._scale = site, moment, scale
-        self.base = self.edited = base
+        self._shown = site.get_parameter("weight").data
+        with torch.inference_mode(False):  # or no gradient could pass through it later
+            self.base = self.edited = torch.from_numpy(base).to(self._shown)
         self.solver: ops.EditSolver | None = None
 
     def show(self, *, edited: bool) -> None:
         weight = self._site.get_parameter("weight")
-        if (weight.device, weight.dtype) != (self.base.device, self.base.dtype):
-            raise ValueError("the model was moved or cast; save the ledger, and load it again")
-        weight.data = self.edited if edited else self.base
+        if weight.data_ptr() != self._shown.data_ptr():
+            raise ValueError(
+                "the model was moved, cast or given to another editor; this one can only be saved"
+            )
+        weight.data = self._shown = self.edited if edited else self.base
+        vars(self._site)[_MARK] = self._shown is not self.base
 
     def restart(self, keys: Floats, targets: Floats) -> ops.EditSolver:
         """A new solver, which holds these edits."""
@@ -35,6 +48,7 @@ class Layer:
             self.solver.add(keys, targets)
         return self.solver
 
+    @torch.inference_mode(False)
     def write(self, solver: ops.EditSolver) -> None:
         """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
         total = torch.from_numpy(solver.delta).add_(as_matrix(self._site, self.base).cpu())

@@ -34,7 +34,7 @@ class Base:
     layers: tuple[int, ...]
     regularization: float
     descent: Descent
-    rest_digest: str  # of the weights that are never edited
+    rest_digest: str  # of the weights that are never edited, and of some tokens
     weights: list[NDArray[Any]]
     moments: list[Floats]  # packed
 
@@ -49,11 +49,17 @@ class Ledger:
 
     def save(self, folder: Path) -> None:
         path, base = folder / FACTS_FILE, self.base
-        if path.exists() and _identity(path, _FACTS_KIND) != base.identity:
-            raise ValueError(f"{folder} holds another editor's ledger; choose another folder")
+        if path.exists():
+            saved, _ = load_state(path, _FACTS_KIND, _FORMAT_VERSION, with_arrays=False)
+            if saved["identity"] != base.identity:
+                raise ValueError(f"{folder} holds another editor's ledger; choose another folder")
+            if saved["known_digests"] != self.known_digests[: len(saved["known_digests"])]:
+                raise ValueError(
+                    f"{folder} has changes that this editor lacks; load it, or choose another folder"
+                )
         for draft in folder.glob(".*.safetensors.*.tmp"):  # large, and left by a kill
             draft.unlink()
-        if _identity(folder / BASE_FILE, _BASE_KIND) != base.identity:
+        if _base_identity(folder / BASE_FILE) != base.identity:
             settings: dict[str, Any] = vars(base) | {"descent": asdict(base.descent)}
             arrays = {
                 f"{name}.{layer}": array
@@ -106,7 +112,7 @@ def _facts_file(folder: Path) -> Path:
     return folder / FACTS_FILE
 
 
-def _identity(path: Path, kind: str) -> str | None:
+def _base_identity(path: Path) -> str | None:
     if not path.exists():
         return None
-    return str(load_state(path, kind, _FORMAT_VERSION, with_arrays=False)[0]["identity"])
+    return str(load_state(path, _BASE_KIND, _FORMAT_VERSION, with_arrays=False)[0]["identity"])

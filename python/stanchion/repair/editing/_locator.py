@@ -16,22 +16,34 @@ from stanchion.repair.editing._facts import Facts, read_facts
 from stanchion.repair.editing._network import Network
 from stanchion.repair.editing._prompts import Encoder, Request, passes
 from stanchion.repair.editing._subjects import Ascent
-from stanchion.repair.editing._targets import Descent, find_shifts
+from stanchion.repair.editing._targets import Descent, checked_descent, find_shifts
 
 _MAX_DEFAULT_LAYERS = 7
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Taken at each subject's last token, in two contexts: the prompt alone, and after a sentence.
+class Keys:
+    """Taken at each subject's last token, in each context in which the fact is read.
 
     Attributes:
-        vectors: From `Locator.keys` the keys, of shape (facts, layers, 2, features). From
-            `Locator.targets` the shifts, (facts, layers, width), which serve both contexts.
-        states: The layers' outputs, (facts, layers, 2, width); with the shifts, if there are any.
+        keys: The edited maps' inputs, of shape (facts, layers, contexts, features).
+        states: The layers' outputs, (facts, layers, contexts, width).
     """
 
-    vectors: NDArray[np.float32]
+    keys: NDArray[np.float32]
+    states: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What to add to the layers' outputs at each subject's last token.
+
+    Attributes:
+        shifts: Of shape (facts, layers, width).
+        states: The outputs with the shifts, (facts, layers, contexts, width).
+    """
+
+    shifts: NDArray[np.float32]
     states: NDArray[np.float32]
 
 
@@ -77,23 +89,22 @@ class Locator:
             max_tokens: How much of the text's start to read.
             cache: A folder for the results, True for ~/.cache/stanchion/editing, or False.
         """
-        windows = _moments.windows(self._encoder, text, check_integer("max_tokens", max_tokens, 2))
+        windows = _moments.windows(self._encoder, text, max_tokens)
         folder = _moments.cache_folder(cache)
         with inference(self.model):
             return _moments.second_moments(self._network, self.layers, windows, folder, progress)
 
-    def keys(self, facts: Facts) -> Reading:
-        """The inputs of the edited maps."""
+    def keys(self, facts: Facts) -> Keys:
         ascent = Ascent(self._network, self._requests(facts))
         with inference(self.model):
             keys, states = zip(*map(ascent.read, self.layers), strict=True)
-        return Reading(torch.stack(keys, 1).numpy(), torch.stack(states, 1).numpy())
+        return Keys(torch.stack(keys, 1).numpy(), torch.stack(states, 1).numpy())
 
     def targets(
         self, facts: Facts, *, descent: Descent | None = None, progress: bool = False
-    ) -> Reading:
+    ) -> Targets:
         """The shifts of the layers' outputs that, together, give each fact's new answer."""
-        requests, descent = self._requests(facts), descent or Descent()
+        requests, descent = self._requests(facts), checked_descent(descent)
         todo = track(requests, "Targets", total=len(requests), unit="fact", progress=progress)
         with inference(self.model):
             found = [
@@ -103,7 +114,7 @@ class Locator:
         shifts, states = (torch.cat(part).numpy() for part in zip(*found, strict=True))
         if not np.isfinite(states).all():
             raise ValueError(f"the targets overflow in {self.model.dtype}; use float32 or bfloat16")
-        return Reading(shifts, states)
+        return Targets(shifts, states)
 
     def _requests(self, facts: Facts) -> list[Request]:
         if not (requests := self._encoder.requests(read_facts(facts))):

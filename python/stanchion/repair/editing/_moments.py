@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stanchion._options import check_integer
 from stanchion.common.models import weights_digest
 from stanchion.common.progress import track
 from stanchion.common.stored import load_state, save_state
@@ -34,7 +36,8 @@ def windows(encoder: Encoder, text: Text, max_tokens: int) -> list[Tokens]:
 
     Short pieces would leave later positions unprotected, where positions are embedded.
     """
-    return _cut(encoder, tuple(islice(_tokens(encoder, text), max_tokens)))
+    budget = check_integer("max_tokens", max_tokens, 2)
+    return _cut(encoder, tuple(islice(_tokens(encoder, text), budget)))
 
 
 def windows_and_rest(
@@ -48,6 +51,10 @@ def windows_and_rest(
 
 def _tokens(encoder: Encoder, text: Text) -> Iterator[int]:
     """Line by line, so that a table and a plain file of the same text give the same tokens."""
+    if isinstance(text, str) and not os.path.exists(text):  # noqa: PTH110 (a Path could raise)
+        raise ValueError(
+            f"text must name a file, or be a list of strings; got {reprlib.repr(text)}"
+        )
     for document in read_texts(text) if isinstance(text, str | Path) else text:
         if not isinstance(document, str):
             raise TypeError(f"text must be a file or strings, got {type(document).__name__}")
@@ -95,7 +102,7 @@ def second_moments(
 
 
 def cache_folder(cache: bool | str | Path) -> Path | None:
-    if not isinstance(cache, bool):
+    if cache and not isinstance(cache, bool):
         return Path(cache).expanduser()
     home = os.environ.get("STANCHION_CACHE") or "~/.cache/stanchion"
     return Path(home, "editing").expanduser() if cache else None

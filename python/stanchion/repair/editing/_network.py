@@ -27,7 +27,7 @@ Inputs = dict[str, Any]
 _MLP_OUTPUT = re.compile(r"(?!.*att(n|ention))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h)")
 _NEEDS_MASKS = (
     "model must consist of attention layers that follow a custom mask and positions; "
-    "if it does, load it with attn_implementation='sdpa'"
+    "one with flash attention does once it is loaded with attn_implementation='sdpa'"
 )
 
 
@@ -52,7 +52,7 @@ class Network:
             site = self.blocks[layer].get_submodule(self.module)
         except AttributeError:
             site = None
-        is_plain = type(site) in (torch.nn.Linear, Conv1D)
+        is_plain = isinstance(site, torch.nn.Linear | Conv1D) and site.weight.element_size() > 1
         if site is None or not is_plain or len(as_matrix(site, site.weight)) != self.width:
             raise ValueError(
                 f"module must name an unquantised linear map onto the {self.width} features of "
@@ -90,7 +90,8 @@ class Network:
         with self.site(layer).register_forward_hook(lambda _, __, out: out + shift.to(out)):
             if not is_close(states(plain), expected + shift):
                 raise ValueError(
-                    f"module must be added straight to its layer's output, and {self.module} is not"
+                    f"this model cannot be edited at {self.module}, whose output it scales or "
+                    "normalises before adding it to the layer's"
                 )
 
     def tensor(self, values: Any) -> Tensor:
@@ -191,6 +192,6 @@ def _find_module(block: torch.nn.Module) -> str:
     found: list[str] = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
     if len(found) != 1:
         raise ValueError(
-            f"module must name the MLP's output map, among {', '.join(_maps(block))}; got None"
+            f"no single output map of an MLP was found; module must name one of {', '.join(_maps(block))}"
         )
     return found[0]

@@ -1,5 +1,6 @@
 """Facts as tokens. Places are found by character offsets, and nothing is ever padded."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -48,18 +49,21 @@ class Encoder:
         return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def line(self, prompt: str, answer: str = "", end_of_subject: int = 1) -> Line:
-        text = prompt + _gap(prompt, answer) + answer
-        encoded = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        rest = _gap(prompt, answer) + answer
+        asked = self._tokenizer(
+            prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        tokens, spans = self.start + tuple(encoded["input_ids"]), encoded["offset_mapping"]
-        if len(tokens) > self.limit:
-            raise ValueError(f"a prompt and answer may have {self.limit} tokens, got {len(tokens)}")
-        cut = len(self.start) + sum(end <= len(prompt) for _, end in spans)
-        site = len(self.start) + sum(start < end_of_subject for start, _ in spans) - 1
-        if not 0 <= site < cut or (answer and cut == len(tokens)):
-            raise ValueError("the tokenizer does not separate the subject from the answer")
-        return Line(tokens[:site], tokens[site:cut], tokens[cut:])
+        tokens, whole = tuple(asked["input_ids"]), self.plain(prompt + rest)
+        # A token may span the joint, but the model will be given the prompt without it.
+        wanted = whole[len(tokens) :] if whole[: len(tokens)] == tokens else self.plain(rest)
+        tokens = self.start + tokens
+        if (length := len(tokens + wanted)) > self.limit:
+            raise ValueError(f"a prompt and answer may have {self.limit} tokens, got {length}")
+        site = sum(start < end_of_subject for start, _ in asked["offset_mapping"]) - 1
+        if site < 0 or (answer and not wanted):
+            raise ValueError("the tokenizer has no tokens for the subject or for the answer")
+        site += len(self.start)
+        return Line(tokens[:site], tokens[site:], wanted)
 
     def requests(self, facts: Sequence[Fact]) -> list[Request]:
         return map_or_name_problems(self._request, facts, place=lambda fact: fact.source)
@@ -91,8 +95,12 @@ def passes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[
 
 
 def _gap(prompt: str, answer: str) -> str:
-    """Chinese and Japanese are written without spaces."""
-    is_wide = all(unicodedata.east_asian_width(c) in "WF" for c in prompt[-1:] + answer[:1])
-    return (
-        "" if not answer or (is_wide and "HANGUL" not in unicodedata.name(answer[0], "")) else " "
-    )
+    """A space, but not where writing has none."""
+    if not answer:
+        return ""
+    last = prompt[-1]
+    opens = unicodedata.category(last) in ("Ps", "Pi", "Sc") or prompt.endswith((' "', " '"))
+    closes = re.match(r"[,.;:!?)\]}](?!\w)", answer)
+    is_unspaced = unicodedata.east_asian_width(last) in "WF" and unicodedata.category(last) != "So"
+    is_korean = "HANGUL" in unicodedata.name(last, "")
+    return "" if opens or closes or (is_unspaced and not is_korean) else " "

@@ -20,7 +20,7 @@ _SUBJECTS = (
 
 
 def default_regularization(locator: Locator, moments: Sequence[NDArray[np.float32]]) -> float:
-    keys = locator.keys(Fact(name, name, "is") for name in _SUBJECTS.split(", ")).vectors.mean(2)
+    keys = locator.keys(Fact(name, name, "is") for name in _SUBJECTS.split(", ")).keys.mean(2)
     typical = []
     for moment, rows in zip(moments, keys.swapaxes(0, 1), strict=True):
         factor = linalg.cho_factor(moment.astype(np.float64), overwrite_a=True)

@@ -45,7 +45,7 @@ def search(
     *,
     text: _moments.Text,
     tokenizer: str | Path | Tokenizer | None = None,
-    layers: Sequence[int | Sequence[int]] | None = None,
+    layer_choices: Sequence[int | Sequence[int]] | None = None,
     module: str | None = None,
     descent: Descent | None = None,
     sample: int = 32,
@@ -60,7 +60,7 @@ def search(
     The model is left as it was. The other arguments are those of `Editor`.
 
     Args:
-        layers: The choices, each a layer or several. By default three bands of layers.
+        layer_choices: Each is a layer or several. By default three bands of layers.
         sample: How many of the facts to try.
         max_drift: Trials within it come first, by accuracy; then the others, by drift.
     """
@@ -73,7 +73,7 @@ def search(
     model, tokenizer = default.model, default.tokenizer
     locators = [
         Locator(model, tokenizer=tokenizer, layers=choice, module=module)
-        for choice in (layers or _bands(default))
+        for choice in (layer_choices or _bands(default))
     ]
     # The editor will read the same start of the text, and find these statistics in the cache.
     budget = check_integer("max_tokens", max_tokens, 2)

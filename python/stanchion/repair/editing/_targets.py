@@ -48,6 +48,12 @@ class Descent:
         check_number("max_length", self.max_length, "(0, inf)")
 
 
+def checked_descent(descent: object) -> Descent:
+    if descent is not None and not isinstance(descent, Descent):
+        raise TypeError(f"descent must be a Descent, got {descent!r}")
+    return descent or Descent()
+
+
 def find_shifts(
     network: Network, layers: Sequence[int], requests: Sequence[Request], descent: Descent
 ) -> tuple[Tensor, Tensor]:
