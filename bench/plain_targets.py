@@ -55,7 +55,7 @@ def shifts(
             now = logits[-1, at[1][-1]].log_softmax(0)
             before = now.detach() if before is None else before
             loss = torch.stack(surprises).mean() + KL_WEIGHT * (now.exp() * (now - before)).sum()
-            if loss < descent.tol:
+            if loss * (len(whole[0]) - starts[0]) < descent.tol:
                 break
             (shares.grad,) = torch.autograd.grad(loss + DECAY * shares.norm(), shares)
             adam.step()

@@ -39,7 +39,7 @@ def test_targets_equal_the_plain_loop(
 ):
     model, tokenizer = small_model(model_type), with_template(small_tokenizer, template)
     # Some facts stop at once, some midway, and some reach the limit on the length.
-    descent = Descent(max_steps=6, tol=6.1, step_length=0.2, max_length=0.7)
+    descent = Descent(max_steps=6, tol=24, step_length=0.2, max_length=0.7)
     ours = Locator(model, tokenizer=tokenizer, layers=layers).targets(facts, descent=descent)
     plain = [plain_targets.shifts(model, tokenizer, fact, layers, descent) for fact in facts]
     assert gap(ours.shifts, torch.stack(plain)) < 1e-3

@@ -55,7 +55,7 @@ class Ledger:
                 raise ValueError(f"{folder} holds another editor's ledger; choose another folder")
             if saved["known_digests"] != self.known_digests[: len(saved["known_digests"])]:
                 raise ValueError(
-                    f"{folder} has changes that this editor lacks; load it, or choose another folder"
+                    f"{folder} has changes that this editor lacks; load it, or use another folder"
                 )
         for draft in folder.glob(".*.safetensors.*.tmp"):  # large, and left by a kill
             draft.unlink()

@@ -192,6 +192,7 @@ def _find_module(block: torch.nn.Module) -> str:
     found: list[str] = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
     if len(found) != 1:
         raise ValueError(
-            f"no single output map of an MLP was found; module must name one of {', '.join(_maps(block))}"
+            f"no single output map of an MLP was found; "
+            f"module must name one of {', '.join(_maps(block))}"
         )
     return found[0]

@@ -31,7 +31,7 @@ class Descent:
 
     Attributes:
         max_steps: Of Adam.
-        tol: A fact stops once its loss is below this.
+        tol: A fact stops once its loss, times the tokens in its answer, is below this.
         step_length: Of the first step; it sets the learning rate.
         max_length: Of all layers' shifts together.
     """
@@ -64,11 +64,12 @@ def find_shifts(
         shares = norms.new_zeros(len(requests), len(layers), network.width, requires_grad=True)
         adam = torch.optim.Adam([shares], lr=descent.step_length / shares[0].numel() ** 0.5)
         found, is_open = torch.zeros_like(shares), np.ones(len(requests), dtype=bool)
+        lengths = np.array([len(request.lines[0].answer) for request in requests])
         for _ in range(descent.max_steps):
             with torch.enable_grad():
                 losses = batch.losses(shares * norms, is_open)
                 total = (losses + DECAY * shares.flatten(1).norm(dim=1)).sum()
-            is_open = is_open & ~(losses < descent.tol).cpu().numpy()
+            is_open = is_open & ~(losses.detach().cpu().numpy() * lengths < descent.tol)
             if not is_open.any():
                 break
             (shares.grad,) = torch.autograd.grad(total, shares)
