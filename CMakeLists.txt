@@ -14,11 +14,14 @@ add_library(kernels STATIC
   cpp/edit/solver.cpp
   cpp/runtime/isa.cpp
   cpp/runtime/thread_pool.cpp
+  cpp/scheduler/gittins.cpp
+  cpp/scheduler/policy.cpp
+  cpp/scheduler/simulator.cpp
   cpp/wasserstein/wasserstein.cpp)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # Compiled once per instruction set; cpp/runtime/isa.hpp picks one at run time.
-set(SIMD_SOURCES cpp/edit/strip_simd.cpp cpp/wasserstein/pair_simd.cpp)
+set(SIMD_SOURCES cpp/edit/strip_simd.cpp cpp/scheduler/sort_simd.cpp cpp/wasserstein/pair_simd.cpp)
 
 function(add_isa name)
   add_library(simd_${name} OBJECT ${SIMD_SOURCES})
@@ -42,6 +45,7 @@ if(SKBUILD)
   pybind11_add_module(_cpu NO_EXTRAS
     cpp/bindings/edit.cpp
     cpp/bindings/module.cpp
+    cpp/bindings/scheduler.cpp
     cpp/bindings/wasserstein.cpp)
   target_link_libraries(_cpu PRIVATE kernels)
   install(TARGETS _cpu DESTINATION stanchion)

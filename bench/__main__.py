@@ -1,4 +1,4 @@
-"""python -m bench [NAME ...] [--rows FILE ...] [--facts FILE] [--output DIR]"""
+"""python -m bench [NAME ...] [--rows FILE ...] [--facts FILE] [--trace FILE] [--output DIR]"""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from rich.table import Table
 
 from stanchion import ops
 
-NAMES = ("wasserstein", "edit", "detector", "editor")
+NAMES = ("wasserstein", "edit", "detector", "editor", "scheduler")
 
 
 def main() -> None:
@@ -23,6 +23,7 @@ def main() -> None:
     )
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
     parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
+    parser.add_argument("--trace", type=Path, help="for the simulator, in order of arrival")
     parser.add_argument("--output", type=Path, default=Path("out/bench"), help="for the JSON files")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):

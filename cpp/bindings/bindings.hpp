@@ -8,6 +8,7 @@
 namespace stanchion::bindings {
 
 void bind_edit(pybind11::module_& module);
+void bind_scheduler(pybind11::module_& module);
 void bind_wasserstein(pybind11::module_& module);
 
 // In place of gil_scoped_release. Python ends a daemon thread that wants the GIL back while the

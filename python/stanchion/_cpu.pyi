@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,20 @@ def wasserstein_matrices(groups: list[list[NDArray[Any]]], p: int) -> list[NDArr
 def wasserstein_plan(
     source: NDArray[Any], target: NDArray[Any], p: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]: ...
+def service_costs(
+    input_tokens: NDArray[Any], output_tokens: NDArray[Any]
+) -> NDArray[np.float64]: ...
+def gittins_indices(
+    costs: NDArray[Any], ages: NDArray[Any], weights: NDArray[Any] | None
+) -> NDArray[np.float64]: ...
+def simulate(
+    arrivals: NDArray[np.float64],
+    inputs: NDArray[np.int64],
+    outputs: NDArray[np.int64],
+    settings: dict[str, Any],
+    predict: Callable[[int, int], NDArray[Any]] | None,
+    learn: Callable[[int], None] | None,
+) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.int64], int, int, int]: ...
 
 class EditSolver32:
     def __init__(self, inverse_factor: NDArray[Any], out_features: int) -> None: ...

@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
-from stanchion.common.statistics import auroc, auroc_difference, calibration_error
+from stanchion.common.statistics import auroc, auroc_difference, calibration_error, mean_of_runs
 
 POSITIVE = np.arange(150) < 60
 
@@ -52,3 +52,10 @@ def test_a_share_has_wilsons_interval(hits, count):
     assert (ours.low, ours.high) == pytest.approx(
         binomtest(hits, count).proportion_ci(method="wilson")
     )
+
+
+def test_the_mean_of_runs_has_students_interval():
+    runs = [0.2, 0.5, 0.1, 0.4]
+    found = mean_of_runs(runs)
+    expected = stats.ttest_1samp(runs, 0).confidence_interval()
+    assert (found.value, found.low, found.high) == pytest.approx((0.3, *expected))

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stanchion.cli import _editing, _hallucination, _reproduce
+from stanchion.cli import _editing, _hallucination, _reproduce, _scheduling
 from stanchion.cli._terminal import print_error, printable
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(_hallucination.detect)
 app.add_typer(_hallucination.group, name="hallucination")
 app.add_typer(_editing.group, name="edit")
+app.add_typer(_scheduling.group, name="schedule")
 app.command()(_reproduce.reproduce)
 
 

@@ -2,7 +2,11 @@
 
 from importlib.util import find_spec
 
-_MODULES = {"models": ("torch", "transformers"), "plots": ("matplotlib",)}
+_MODULES = {
+    "models": ("torch", "transformers"),
+    "plots": ("matplotlib",),
+    "serve": ("aiohttp", "prometheus_client"),
+}
 
 
 def require_extra(extra: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 Floats = NDArray[np.float64]
@@ -29,6 +29,13 @@ def share(values: Floats) -> Estimate:
     return Estimate(
         value, max(0.0, min(value, centre - margin)), min(1.0, max(value, centre + margin))
     )
+
+
+def mean_of_runs(values: ArrayLike) -> Estimate:
+    """With Student's interval, for two or more independent runs."""
+    runs = np.asarray(values, dtype=np.float64)
+    margin = special.stdtrit(len(runs) - 1, 0.975) * runs.std(ddof=1) / len(runs) ** 0.5
+    return Estimate(*(float(runs.mean() + sign * margin) for sign in (0, -1, 1)))
 
 
 def auroc(scores: Floats, positive: Labels) -> Estimate:

@@ -1,8 +1,12 @@
 """What an experiment is given, and what it returns."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+from stanchion.common.stored import replace_atomically, to_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,6 +26,19 @@ class Setup:
         if len(matches) != 1:
             raise ValueError(f"{self.data} must hold one file {stem}.*, got {len(matches)}")
         return matches[0]
+
+    @property
+    def runs(self) -> Path:
+        return self.output / ("quick-runs" if self.quick else "runs")
+
+    def kept(self, name: str, run: Callable[[], Any]) -> Any:
+        """What `run` returns, as JSON would give it back. A finished run is not repeated."""
+        path = self.runs / f"{name.replace(' ', '-')}.json"
+        if not path.exists():
+            result = run()
+            with replace_atomically(path) as file:
+                file.write(to_json(result))
+        return json.loads(path.read_bytes())
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ QUICK_MODEL, QUICK_COUNTS = "distilbert/distilgpt2", (8, 16)
 def run(setup: Setup) -> Outcome:
     model, counts = (QUICK_MODEL, QUICK_COUNTS) if setup.quick else (MODEL, COUNTS)
     data = _data.make_up(model) if setup.quick else _data.load(setup)
-    runs = Runs(model, data, counts, setup.output / ("quick-runs" if setup.quick else "runs"))
+    runs = Runs(model, data, counts, setup)
     curves = runs.ours() | {
         BATCH: runs.batch_memit(),
         ONE_BY_ONE: runs.one_by_one_memit(),

@@ -1,13 +1,11 @@
 """Each method's scores as the edits add up. A finished run is kept, and not repeated."""
 
 import copy
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ import torch
 
 from stanchion.common.models import load_model
 from stanchion.common.progress import track
-from stanchion.common.stored import replace_atomically, to_json
+from stanchion.experiments._outcome import Setup
 from stanchion.experiments.editing._baselines import (
     LAYERS,
     PUBLISHED_LAMBDA,
@@ -36,9 +34,10 @@ _COLLAPSED = 100  # times the unedited perplexity; a curve ends there
 
 
 class Runs:
-    def __init__(self, name: str, data: Data, counts: Sequence[int], folder: Path) -> None:
+    def __init__(self, name: str, data: Data, counts: Sequence[int], setup: Setup) -> None:
         self._model, self._tokenizer = load_model(name)
-        self._data, self._counts, self._folder = data, counts, folder
+        self._data, self._counts, self._folder = data, counts, setup.runs
+        self._kept: Callable[[str, Callable[[], list[Point]]], list[Point]] = setup.kept
         self._facts = data.fact_sets[0]
 
     def unedited(self, number: int) -> Point:
@@ -141,12 +140,3 @@ class Runs:
         pairs = zip(self._changes(model), map(torch.from_numpy, self._moments), strict=False)
         size = np.sum([float((change * (moment @ change)).sum()) for change, moment in pairs])
         return {**asdict(scores), "perturbation": size}
-
-    def _kept(self, name: str, run: Callable[[], list[Point]]) -> list[Point]:
-        path = self._folder / f"{name.replace(' ', '-')}.json"
-        if not path.exists():
-            points = run()
-            with replace_atomically(path) as file:
-                file.write(to_json(points))
-        kept: list[Point] = json.loads(path.read_bytes())
-        return kept

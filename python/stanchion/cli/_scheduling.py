@@ -1,0 +1,224 @@
+"""`stanchion schedule`."""
+
+import asyncio
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from stanchion._options import check_number
+from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+from stanchion.common.extras import require_extra
+from stanchion.common.stored import replace_atomically, write_lock
+from stanchion.serve import scheduling
+from stanchion.serve.scheduling._hardware import PRESETS
+from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
+from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy
+
+group = typer.Typer(no_args_is_help=True, help="Order LLM requests, simulated or real.")
+
+TraceFile = Annotated[
+    Path,
+    Argument(
+        metavar="TRACE",
+        help="A table with `arrival`, `input_tokens` and `output_tokens`; or a trace of Azure, "
+        "BurstGPT or Mooncake.",
+    ),
+]
+HardwareName = Annotated[
+    str, Option(help=f"One of {', '.join(PRESETS)}; or the output of `schedule fit`.")
+]
+KvTokens = Annotated[int | None, Option(help="KV memory, in place of the hardware's.")]
+Slots = Annotated[int | None, Option(help="Requests at once, in place of the hardware's.")]
+Guard = Annotated[
+    float, Option(help="Lower values bound the longest wait more tightly; inf for no guard.")
+]
+_DEFAULT_HARDWARE = "rtx4090-llama3.1-8b"
+
+
+@group.command()
+def simulate(
+    trace: TraceFile,
+    policy: Annotated[Policy, Option(case_sensitive=False, help="The order.")] = "sagesched",
+    hardware: HardwareName = _DEFAULT_HARDWARE,
+    load: Annotated[
+        float | None, Option(help="Scale time to this share of FCFS's capacity, such as 0.9.")
+    ] = None,
+    eviction: Annotated[
+        Eviction | None, Option(help="[default: recompute for fcfs and sjf, and else swap]")
+    ] = None,
+    kv_tokens: KvTokens = None,
+    slots: Slots = None,
+    guard_seconds: Guard = GUARD_SECONDS,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay a trace on a simulated server."""
+    server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
+    if load is not None:
+        rate = check_number("--load", load, "(0, inf)") * scheduling.capacity(requests, server)
+        requests = requests.at_rate(rate)
+    result = _summary(
+        scheduling.simulate(
+            requests, server, policy=policy, eviction=eviction, guard_seconds=guard_seconds
+        )
+    )
+    if as_json:
+        print_json(result)
+        return
+    table = new_table("", policy, numeric=(policy,))
+    for name, value in list(result.items())[1:]:
+        unit = {"ttlt": ", s", "ttft": ", s", "hput": ", output tokens/s"}.get(name[-4:], "")
+        table.add_row(
+            name.replace("_", " ") + unit,
+            f"{value:,}" if isinstance(value, int) else f"{value:,.3f}",
+        )
+    console().print(table)
+
+
+@group.command()
+def compare(
+    trace: TraceFile,
+    hardware: HardwareName = _DEFAULT_HARDWARE,
+    loads: Annotated[str, Option(help="Shares of FCFS's capacity.")] = "0.5,0.7,0.8,0.9,0.95",
+    policy: Annotated[
+        list[str] | None, Option(help=f"Of {', '.join(POLICIES)}; repeatable. [default: all]")
+    ] = None,
+    eviction: Annotated[Eviction, Option(help="For all the policies.")] = "swap",
+    figure: Annotated[Path | None, Option(help="A .png, .svg or .pdf file for the curves.")] = None,
+    kv_tokens: KvTokens = None,
+    slots: Slots = None,
+    guard_seconds: Guard = GUARD_SECONDS,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay a trace under each policy, sped up or slowed down to several loads."""
+    try:
+        shares = sorted({check_number("load", float(x), "(0, inf)") for x in loads.split(",")})
+    except ValueError:
+        raise ValueError(f"--loads must be such as 0.5,0.9, got {loads!r}") from None
+    if figure is not None:
+        require_extra("plots")
+        if figure.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--figure must end in .png, .svg or .pdf, got {figure}")
+    server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
+    full = scheduling.capacity(requests, server, eviction=eviction)
+    options: dict[str, Any] = {"eviction": eviction, "guard_seconds": guard_seconds}
+    rows = [
+        {"load": share}
+        | _summary(
+            scheduling.simulate(
+                requests.at_rate(share * full), server, **options | {"policy": name}
+            )
+        )
+        for share in shares
+        for name in policy or POLICIES
+    ]
+    if figure is not None:
+        from stanchion.serve.scheduling._curves import draw_comparison
+
+        with replace_atomically(figure) as file:
+            draw_comparison(rows).savefig(file, format=figure.suffix.lower()[1:], dpi=110)
+    if as_json:
+        print_json({"capacity": full, "results": rows})
+        return
+    times = {"Mean, s": "mean_ttlt", "p99, s": "p99_ttlt", "First token, s": "mean_ttft"}
+    table = new_table("Load", "Policy", *times, "Preemptions", numeric=(*times, "Preemptions"))
+    for row in rows:
+        cells = (f"{row[name]:,.2f}" for name in times.values())
+        table.add_row(f"{row['load']:.0%}", row["policy"], *cells, f"{row['preemptions']:,}")
+    console().print(table, f"\n100% is {full:.3g} requests per second.")
+
+
+@group.command()
+def fit(
+    profile: Annotated[Path, Argument(help="A table of measured steps; see docs/scheduling.md.")],
+    kv_tokens: Annotated[int, Option(help="The server's KV memory.")],
+    output: Annotated[Path, Option(help="The JSON file to write, for --hardware.")],
+    slots: Annotated[int, Option(help="The most requests that run at once.")] = 256,
+    step_tokens: Annotated[int, Option(help="The most tokens in a step.")] = 2048,
+    layers: Annotated[int | None, Option(help="The model's, for a profile of kernels.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Describe your own server, from the times of its steps."""
+    if output.exists() and output.samefile(profile):
+        raise ValueError("--output must not be the profile")
+    hardware = scheduling.Hardware.fit(
+        profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
+    )
+    hardware.save(output)
+    if as_json:
+        print_json(asdict(hardware))
+    else:
+        formula = (
+            "max({:g} + {:g} n, {:g} + {:g} n) + {:g} K + {:g} P, and {:g} K more with prefill"
+        )
+        print(f"Seconds per step: {formula.format(*hardware.step)}\nWrote {printable(output)}.")
+
+
+@group.command()
+def gateway(
+    upstream: Annotated[str, Option(metavar="URL", help="An OpenAI-compatible server.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8400,
+    slots: Annotated[int, Option(help="Requests at the upstream at once: its batch size.")] = 8,
+    max_queue: Annotated[int, Option(help="Requests that may wait; more get 429.")] = 1024,
+    max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = 4 * 2**20,
+    priority: Annotated[
+        Literal["vllm", "sglang"] | None,
+        Option(help="Also send `priority`, as this engine reads it."),
+    ] = None,
+    embedder: Annotated[str, Option(help="hashed, minilm, another encoder, or none.")] = "hashed",
+    history: Annotated[
+        Path | None, Option(help="A .safetensors file, read at the start and written at the end.")
+    ] = None,
+    guard_seconds: Guard = GUARD_SECONDS,
+    timeout: Annotated[float, Option(help="Seconds for which either side may be silent.")] = 600,
+    drain_seconds: Annotated[float, Option(help="To finish requests in, after SIGTERM.")] = 60,
+) -> None:
+    """Hold requests in front of a server, and release the most promising first."""
+    require_extra("serve")
+    from stanchion.serve.scheduling._gateway import Settings, serve
+
+    settings = Settings(
+        upstream=upstream,
+        slots=slots,
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+        timeout=timeout,
+        drain_seconds=drain_seconds,
+        priority=priority,
+    )
+    name = None if embedder == "none" else embedder
+    is_saved = history is not None and history.exists()
+    predictor = (
+        scheduling.LengthPredictor.load(str(history), name)
+        if is_saved
+        else scheduling.LengthPredictor(name)
+    )
+    scheduler = scheduling.Scheduler(predictor, guard_seconds=guard_seconds)
+
+    def run() -> None:
+        def ready(url: str) -> None:
+            print(f"Listening on {url}", file=sys.stderr, flush=True)
+
+        asyncio.run(serve(scheduler, settings, host, port, ready))
+
+    if history is None:
+        run()
+        return
+    with write_lock(history):
+        predictor.save(history)  # now, to learn early that it cannot be written
+        run()
+        predictor.save(history)
+
+
+def _hardware(name: str, kv_tokens: int | None, slots: int | None) -> scheduling.Hardware:
+    changes: dict[str, Any] = {"kv_tokens": kv_tokens, "slots": slots}
+    given = {field: value for field, value in changes.items() if value is not None}
+    return replace(scheduling.Hardware.load(name), **given)
+
+
+def _summary(result: scheduling.Simulation) -> dict[str, Any]:
+    return {name: value for name, value in vars(result).items() if name not in ("ttlt", "ttft")}

@@ -1,0 +1,1 @@
+"""Methods for models in service."""

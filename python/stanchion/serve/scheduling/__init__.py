@@ -1,0 +1,17 @@
+"""LLM requests in the order of their Gittins index: on real engines, and in a simulator."""
+
+from stanchion.serve.scheduling._hardware import Hardware
+from stanchion.serve.scheduling._predictor import LengthPredictor
+from stanchion.serve.scheduling._scheduler import Scheduler
+from stanchion.serve.scheduling._simulation import Simulation, capacity, simulate
+from stanchion.serve.scheduling._trace import Trace
+
+__all__ = [
+    "Hardware",
+    "LengthPredictor",
+    "Scheduler",
+    "Simulation",
+    "Trace",
+    "capacity",
+    "simulate",
+]

@@ -1,0 +1,23 @@
+import json
+
+from stanchion.experiments.scheduling import _workload
+from stanchion.experiments.scheduling._claims import judge_claims
+
+
+def test_the_history_never_holds_a_prompt_that_is_served():
+    pool = _workload.make_up()
+    history, served = pool.halves(0)
+    assert sorted([*history, *served]) == [*range(300)]
+    predictor = pool.predictor(history[:5])
+    predictor.learn(pool.embeddings[served[0]], 7)
+    assert predictor.predict().tolist() == sorted(pool.outputs[history[:5]])
+
+
+def test_the_quick_run_writes_verdicts_that_follow_its_measurements(stanchion, tmp_path):
+    assert stanchion("reproduce", "scheduling", "--quick", "--output", tmp_path)[0] == 0
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+    measured = json.loads((tmp_path / "result.json").read_bytes())["measurements"]
+    assert measured["engine"]["equal_answers"] == len(measured["engine"]["output_tokens"])
+    for gain, verdict in [(0.28, "does not hold"), (0.29, "holds")]:
+        measured["settings"]["mixed"]["gain"]["sagesched"]["value"] = gain
+        assert judge_claims(measured)[4].verdict == verdict

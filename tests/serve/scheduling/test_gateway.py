@@ -1,0 +1,235 @@
+"""The command in a process of its own: before a real model, and before a server that misbehaves."""
+
+import json
+import queue
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from stanchion.serve.scheduling import LengthPredictor
+
+KEY = "sk-test-secret"
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of plain completions
+
+
+class Gateway:
+    def __init__(self, upstream, *options):
+        command = [sys.executable, "-m", "stanchion.cli", "schedule", "gateway", "--port", "0"]
+        command += ["--upstream", upstream, *map(str, options)]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        self.greeting = self.process.stdout.readline()
+        self.url = self.greeting.split()[-1]
+        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
+
+    def ask(self, prompt, **options):
+        return self.client.completions.create(model="m", prompt=prompt, **options)
+
+    def get(self, route):
+        return requests.get(self.url.removesuffix("/v1") + route, timeout=10)
+
+    def wait_for(self, **expected):
+        deadline = time.monotonic() + 20
+        while not expected.items() <= (health := self.get("/health").json()).items():
+            assert time.monotonic() < deadline, health
+            time.sleep(0.01)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if (s.name, s.labels) == (f"stanchion_{name}", labels))
+
+    def stop(self):
+        """What it printed."""
+        self.process.terminate()
+        return self.process.communicate(timeout=30)[0]
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*arguments):
+        started.append(Gateway(*arguments))
+        return started[-1]
+
+    yield start
+    for gateway in started:
+        gateway.process.kill()
+        gateway.process.wait()
+        gateway.process.stdout.close()
+
+
+class Scripted(BaseHTTPRequestHandler):
+    """The prompt says what to do: "hold" waits to be released, and "die" drops the connection."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.put((body, self.headers))
+        self.close_connection, is_stream = True, body.get("stream")
+        if is_stream:
+            self.begin(200, "text/event-stream")
+            self.chunk(b'data: {"choices": [{"text": "one"}]}\n\n')
+        if body["prompt"] == "hold":
+            self.server.release.wait(60)
+        if body["prompt"] == "die":
+            return
+        reply = json.dumps({"choices": [{"text": "two", "finish_reason": "stop"}]}).encode()
+        if not is_stream:
+            self.begin(401 if body["prompt"] == "refuse" else 200, "application/json")
+        self.chunk(b"data: %s\n\ndata: [DONE]\n\n" % reply if is_stream else reply)
+        self.chunk(b"")
+
+    def begin(self, status, kind):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.send_header("Connection", "close")
+        self.end_headers()
+
+    def chunk(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def upstream():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.seen, server.release = queue.Queue(), threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.handle_error = lambda *_: None  # it writes to connections that tests have cut
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.release.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def pool(upstream):
+    with ThreadPoolExecutor(8) as pool:
+        yield pool
+        upstream.release.set()
+
+
+def test_a_real_model_answers_as_it_does_directly_and_lengths_are_learnt(
+    real_server, start, tmp_path
+):
+    url, model = real_server
+    gateway = start(url, "--slots", 1, "--history", history := tmp_path / "history.safetensors")
+    assert gateway.greeting.startswith("Listening on http://127.0.0.1:")
+    options = {"model": model, "temperature": 0, "max_tokens": 6}
+    chat = options | {"messages": [{"role": "user", "content": "Describe a river."}]}
+    direct = openai.OpenAI(base_url=url, api_key=KEY)
+    expected = direct.chat.completions.create(**chat).choices[0].message.content
+    assert gateway.client.chat.completions.create(**chat).choices[0].message.content == expected
+    chunks = gateway.client.chat.completions.create(**chat, stream=True)
+    assert "".join(c.choices[0].delta.content or "" for c in chunks if c.choices) == expected
+    plain = options | {"prompt": "One, two, three,"}
+    expected = direct.completions.create(**plain).choices[0].text
+    assert gateway.client.completions.create(**plain).choices[0].text == expected
+    chunks = gateway.client.completions.create(**plain, stream=True)
+    assert "".join(c.choices[0].text for c in chunks if c.choices) == expected
+    gateway.wait_for(running=0)
+    assert gateway.metric("history") == gateway.metric("ttlt_seconds_count") == 4
+    assert gateway.stop() == ""
+    assert LengthPredictor.load(history).predict().tolist() == [6] * 4
+    assert start(url, "--history", history).metric("history") == 4
+
+
+def test_the_queue_is_released_by_index_and_is_bounded(upstream, start, pool):
+    gateway = start(upstream.url, "--slots", 1, "--max-queue", 3, "--max-body-bytes", 50_000)
+    prompts = ["hold", "long " * 4000, "short", "middling " * 200]
+    for count, prompt in enumerate(prompts):
+        pool.submit(gateway.ask, prompt)
+        gateway.wait_for(running=1, waiting=count)
+    with pytest.raises(openai.RateLimitError, match="queue is full"):
+        gateway.ask("one too many")
+    upstream.release.set()
+    assert [upstream.seen.get(timeout=10)[0]["prompt"] for _ in prompts] == sorted(prompts, key=len)
+    gateway.wait_for(running=0)
+    with pytest.raises(openai.APIStatusError, match="413"):
+        gateway.ask("x" * 50_000)
+    for body in (b"{", b"[]", b"7", b"\xff", b"[" * 40_000):
+        assert requests.post(f"{gateway.url}/completions", body, timeout=10).status_code == 400
+    assert upstream.seen.empty()
+
+
+@pytest.mark.parametrize(("engine", "first"), [("vllm", min), ("sglang", max)])
+def test_the_short_request_gets_the_priority_that_the_engine_serves_first(
+    upstream, start, engine, first
+):
+    gateway = start(upstream.url + "/v1/", "--priority", engine)
+    for prompt in ("long " * 4000, "short"):
+        gateway.ask(prompt, seed=3, extra_headers={"X-Vllm-Priority": "-9"})
+    (long, _), (short, headers) = upstream.seen.get(), upstream.seen.get()
+    assert first(long, short, key=lambda body: body["priority"]) is short
+    assert (short["seed"], headers["Authorization"]) == (3, f"Bearer {KEY}")
+    assert "X-Vllm-Priority" not in headers
+
+
+def test_clients_that_leave_free_their_places_and_teach_nothing(upstream, start):
+    gateway, connections = start(upstream.url, "--slots", 2), []
+    for count, is_stream in enumerate([True, False, False]):
+        connections.append(HTTPConnection(urlsplit(gateway.url).netloc))
+        body = json.dumps({"prompt": "hold", "stream": is_stream})
+        connections[-1].request("POST", "/v1/completions", body)
+        gateway.wait_for(running=min(count + 1, 2), waiting=count // 2)
+    connections.pop().close()
+    gateway.wait_for(running=2, waiting=0)
+    for connection in connections:
+        connection.close()
+    gateway.wait_for(running=0)
+    assert gateway.metric("requests_total", outcome="disconnected") == 3
+    assert (gateway.metric("history"), upstream.seen.qsize()) == (0, 2)
+    assert gateway.stop() == ""
+
+
+def test_it_outlives_an_upstream_that_refuses_dies_or_stalls(upstream, start):
+    gateway = start(upstream.url, "--slots", 1, "--timeout", 1)
+    with pytest.raises(openai.AuthenticationError):
+        gateway.ask("refuse")
+    for prompt, status, message in [("die", 502, "upstream failed"), ("hold", 504, "too long")]:
+        with pytest.raises(openai.APIStatusError, match=f"{status}.*{message}"):
+            gateway.ask(prompt)
+        chunks = gateway.ask(prompt, stream=True)
+        with pytest.raises(openai.APIError, match=message):
+            list(chunks)
+    assert gateway.metric("history") == 0
+    assert [chunk.choices[0].text for chunk in gateway.ask("ok", stream=True)] == ["one", "two"]
+    assert gateway.stop() == ""
+
+
+def test_sigterm_finishes_the_accepted_requests_and_refuses_new_ones(upstream, start, pool):
+    gateway = start(upstream.url, "--slots", 1)
+    answers = [pool.submit(gateway.ask, "hold") for _ in range(2)]
+    gateway.wait_for(running=1, waiting=1)
+    gateway.process.terminate()
+    gateway.wait_for(status="draining")
+    with pytest.raises(openai.APIStatusError, match="503"):
+        gateway.ask("late")
+    upstream.release.set()
+    assert [answer.result(20).choices[0].text for answer in answers] == ["two", "two"]
+    assert gateway.process.wait(20) == 0
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", f"http://me:{KEY}@127.0.0.1", "ftp://127.0.0.1"])
+def test_a_bad_upstream_is_refused_without_being_repeated(stanchion, url):
+    code, _, errors = stanchion("schedule", "gateway", "--upstream", url)
+    assert code != 0
+    assert "upstream must be such as" in errors
+    assert KEY not in errors

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from stanchion.serve.scheduling._openai import Tally, demand_of
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ({"prompt": "x" * 40, "max_tokens": 7}, (10, "x" * 40, 7)),
+        ({"prompt": [5, 6, 7], "max_tokens": -1}, (3, None, None)),
+        (
+            {
+                "messages": [{"content": "a" * 8}, {"content": [{"text": "b" * 4}, {"image": 1}]}],
+                "max_completion_tokens": 3,
+            },
+            (3, "bbbb", 3),
+        ),
+        ({"messages": [None, {"content": None}], "max_tokens": "many"}, (0, None, None)),
+    ],
+)
+def test_a_request_is_sized_whatever_its_shape(body, expected):
+    assert demand_of(body) == expected
+
+
+def test_a_stream_is_counted_wherever_it_is_cut():
+    deltas = [{"role": "assistant"}, {"content": "é"}, {"reasoning": "b"}, {"content": "c"}]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    events.append({"choices": [{"delta": {}, "finish_reason": "length"}]})
+    stream = "".join(f"data: {json.dumps(e, ensure_ascii=False)}\r\n\r\n" for e in events).encode()
+    for cut in range(len(stream) - 2):
+        tally = Tally()
+        tally.read_stream(stream[:cut])
+        assert tally.outcome() is None
+        tally.read_stream(stream[cut:])
+        assert tally.outcome() == (3, True)
+    tally.read_stream(b'data: {"choices": [], "usage": {"completion_tokens": 9}}\n\n')
+    assert tally.outcome() == (9, True)

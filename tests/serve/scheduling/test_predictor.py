@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stanchion.serve.scheduling import LengthPredictor
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "length_history_v1.safetensors"
+STORY = "Write a long story for children, with a happy ending, about a dog and the number {}"
+SUM = "Answer with one word only and do not explain your answer: is {} an even number?"
+
+
+def taught(embedder="hashed", **options):
+    predictor = LengthPredictor(embedder, **options)
+    for k in range(15):
+        predictor.learn(STORY.format(k), 500 + k)
+        predictor.learn(SUM.format(k), 1 + k)
+    return predictor
+
+
+@pytest.mark.parametrize(
+    "embedder", ["hashed", "minilm", lambda text: ["dog" in text, "?" in text]]
+)
+def test_similar_prompts_predict_and_a_strange_one_gets_the_whole_history(embedder):
+    predictor = taught(embedder)
+    assert predictor.predict(STORY.format(9)).min() >= 500
+    assert predictor.predict(SUM.format(9)).max() <= 15
+    assert len(predictor.predict("Bonjour tout le monde")) == 30
+
+
+def test_the_nearest_are_those_of_a_plain_search():
+    vectors = np.random.default_rng(0).normal(size=(301, 20))
+    predictor = LengthPredictor(nearest=7)
+    for length, vector in enumerate(vectors[:300], 1):
+        predictor.learn(vector, length)
+    cosines = vectors[:300] @ vectors[300] / np.linalg.norm(vectors[:300], axis=1)
+    assert predictor.predict(vectors[300]).tolist() == sorted(cosines.argsort()[-7:] + 1)
+
+
+def test_a_request_that_outlives_its_neighbours_falls_back_on_the_others():
+    predictor = taught()
+    assert predictor.predict(SUM.format(9), longer_than=20).tolist() == [*range(500, 515)]
+    assert not len(predictor.predict(SUM.format(9), longer_than=514))
+
+
+def test_only_the_latest_are_kept_and_many_are_thinned_to_quantiles():
+    predictor = LengthPredictor(None, capacity=1280)
+    for length in range(2000):
+        predictor.learn("ignored", length)
+    assert len(predictor) == 1280
+    assert predictor.predict().tolist() == [*range(725, 2000, 10)]
+
+
+def test_a_truncated_answer_counts_as_a_longer_one():
+    predictor = taught(None)
+    predictor.learn(None, 100, truncated=True)
+    assert 100 not in predictor.predict()
+    assert predictor.predict().tolist().count(507) == 2
+
+
+def test_a_restored_history_goes_on_as_the_original_and_holds_no_text(tmp_path):
+    original = taught(capacity=25, nearest=3)
+    original.save(path := tmp_path / "history.safetensors")
+    assert b"children" not in path.read_bytes()
+    for restored in (LengthPredictor.load(FIXTURE), LengthPredictor.load(path)):
+        twin = taught(capacity=25, nearest=3)
+        for k in range(5):
+            for prompt in (STORY.format(9), SUM.format(9), "a dog", None):
+                assert np.array_equal(restored.predict(prompt), twin.predict(prompt))
+            restored.learn(STORY.format(k), 900)
+            twin.learn(STORY.format(k), 900)
+    with pytest.raises(ValueError, match="made with the embedder hashed, not None"):
+        LengthPredictor.load(path, None)
+
+
+@pytest.mark.parametrize("prompt", ["", " ", "\ud800", "語" * 10**6, "a " * 10**6], ids=range(5))
+def test_any_text_has_an_embedding(prompt):
+    assert np.isfinite(taught().embed(prompt)).all()
+
+
+def test_a_bad_call_teaches_nothing():
+    predictor = taught()
+    with pytest.raises(ValueError, match="output_tokens must be"):
+        predictor.learn("text", -1)
+    with pytest.raises(ValueError, match="must be 64 finite numbers"):
+        predictor.learn([1, 2], 5)
+    assert len(predictor) == 30
