@@ -10,6 +10,9 @@ include_directories(cpp)
 
 find_package(Threads REQUIRED)
 add_library(kernels STATIC
+  cpp/aggregate/aggregate.cpp
+  cpp/aggregate/geometric_median.cpp
+  cpp/aggregate/recipe.cpp
   cpp/edit/plan.cpp
   cpp/edit/solver.cpp
   cpp/runtime/isa.cpp
@@ -21,7 +24,12 @@ add_library(kernels STATIC
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # Compiled once per instruction set; cpp/runtime/isa.hpp picks one at run time.
-set(SIMD_SOURCES cpp/edit/strip_simd.cpp cpp/scheduler/sort_simd.cpp cpp/wasserstein/pair_simd.cpp)
+set(SIMD_SOURCES
+  cpp/aggregate/combine_simd.cpp
+  cpp/aggregate/distances_simd.cpp
+  cpp/edit/strip_simd.cpp
+  cpp/scheduler/sort_simd.cpp
+  cpp/wasserstein/pair_simd.cpp)
 
 function(add_isa name)
   add_library(simd_${name} OBJECT ${SIMD_SOURCES})
@@ -43,6 +51,7 @@ if(SKBUILD)
   find_package(pybind11 CONFIG REQUIRED)
   # NO_EXTRAS: link-time optimisation could move code between instruction sets.
   pybind11_add_module(_cpu NO_EXTRAS
+    cpp/bindings/aggregate.cpp
     cpp/bindings/edit.cpp
     cpp/bindings/module.cpp
     cpp/bindings/scheduler.cpp

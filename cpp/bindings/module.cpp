@@ -21,6 +21,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("num_threads", num_threads);
   module.def("set_num_threads", set_num_threads);
   module.def("instruction_set", [] { return isa_name(active_isa()); });
+  bindings::bind_aggregate(module);
   bindings::bind_edit(module);
   bindings::bind_scheduler(module);
   bindings::bind_wasserstein(module);

@@ -11,6 +11,9 @@ def wasserstein_matrices(groups: list[list[NDArray[Any]]], p: int) -> list[NDArr
 def wasserstein_plan(
     source: NDArray[Any], target: NDArray[Any], p: int
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]: ...
+def aggregate(
+    vectors: NDArray[Any], members: NDArray[np.int64], faulty: int, rule: str
+) -> tuple[NDArray[Any], bool]: ...
 def service_costs(
     input_tokens: NDArray[Any], output_tokens: NDArray[Any]
 ) -> NDArray[np.float64]: ...

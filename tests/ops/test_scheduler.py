@@ -57,7 +57,7 @@ def test_it_equals_the_definition_with_ties_weights_and_late_ages(seed):
 
 
 @pytest.mark.parametrize(("samples", "queries"), [(128, 16), (129, 1), (2049, 2), (3, 2049)])
-def test_long_rows_equal_the_reference(samples, queries):
+def test_long_rows_equal_the_definition(samples, queries):
     rng = np.random.default_rng(samples)
     costs, weights = rng.lognormal(8, 2, (2, 9, samples))
     ages = rng.lognormal(10, 2, (9, queries))

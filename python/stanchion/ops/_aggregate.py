@@ -1,0 +1,117 @@
+"""Averages that a few arbitrary rows cannot carry away."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion import _cpu
+from stanchion._options import check_integer
+from stanchion.ops import _aggregate_reference
+from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
+from stanchion.ops._backend import Backend, choose
+
+Rule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
+Members = NDArray[np.int64]  # the rows of each group; -1 for one that is left out as faulty
+
+MOST_ROWS = 1024
+
+# Each also says whether all that it read was surely finite.
+_BACKENDS: dict[str, Callable[[FloatArray, Members, int, str], tuple[FloatArray, bool]]] = {
+    "cpu": _cpu.aggregate,
+    "reference": _aggregate_reference.aggregate,
+}
+
+
+def robust_aggregate(
+    vectors: Array, *, faulty: int, rule: Rule = "nnm_trimmed_mean", backend: Backend = "auto"
+) -> Array:
+    """One vector from n, of which up to `faulty` may be anything.
+
+    A row with NaN or infinity is left out, and counts as one of the `faulty`.
+
+    Args:
+        vectors: Of shape (n, d), with 2·faulty < n ≤ 1,024.
+        rule: "trimmed_mean" drops each coordinate's `faulty` largest and smallest values.
+            "nnm_trimmed_mean" first replaces each row by the mean of its n − faulty nearest.
+            "krum" takes the row with the least squared distances to those. "median" is by
+            coordinate, and "geometric_median" has the least sum of distances.
+        backend: "auto" chooses by the input's device. A named backend runs or raises.
+
+    Example:
+        >>> robust_aggregate([[0, 0], [1, 0], [0, 2], [3, 3], [100, -100]], faulty=1)
+        array([1.  , 1.25])
+    """
+    placement = Placement.of("vectors", [vectors])
+    matrix = _matrix("vectors", vectors)
+    members = np.arange(len(matrix))[None]
+    return placement.place(_aggregate(matrix, members, faulty, rule, backend, placement)[0])
+
+
+def robust_aggregate_round(
+    models: Array,
+    peers: Array,
+    *,
+    faulty: int,
+    rule: Rule = "nnm_trimmed_mean",
+    backend: Backend = "auto",
+) -> Array:
+    """For each i, `robust_aggregate(models[[i, *peers[i]]])`, bit for bit and without copies.
+
+    Args:
+        models: Of shape (n, d).
+        peers: Row numbers, of shape (m, s) with m ≤ n. Later models are only read.
+
+    Returns:
+        An array of shape (m, d).
+
+    Example:
+        >>> robust_aggregate_round([[1], [2], [4], [99]], [[1, 3], [0, 2]], faulty=1, rule="median")
+        array([[2.],
+               [2.]])
+    """
+    placement = Placement.of("models", [models])
+    matrix = _matrix("models", models)
+    numbers = as_floats("peers", peers)
+    if numbers.ndim != 2 or len(numbers) > len(matrix):
+        raise ValueError(f"peers must have shape (m, s), m ≤ {len(matrix)}; got {numbers.shape}")
+    is_row = (numbers >= 0) & (numbers < len(matrix)) & (numbers == numbers.round())
+    if not is_row.all():
+        at = np.argwhere(~is_row)[0].tolist()
+        raise ValueError(f"peers{at} must be a row from 0 to {len(matrix) - 1}, got {numbers[*at]:g}")
+    members = np.column_stack([np.arange(len(numbers)), numbers.astype(np.int64)])
+    return placement.place(_aggregate(matrix, members, faulty, rule, backend, placement))
+
+
+def _matrix(name: str, value: Array) -> FloatArray:
+    matrix = as_floats(name, value)
+    if matrix.ndim != 2 or not len(matrix):
+        raise ValueError(f"{name} must have shape (n, d) with n > 0, got {matrix.shape}")
+    return matrix
+
+
+def _aggregate(
+    matrix: FloatArray, members: Members, faulty: int, rule: str, backend: str, placement: Placement
+) -> FloatArray:
+    compute = choose("aggregate", _BACKENDS, backend, placement.device_type)
+    if rule not in get_args(Rule):
+        raise ValueError(f"rule must be one of {', '.join(get_args(Rule))}, got {rule!r}")
+    count, faulty = members.shape[1], check_integer("faulty", faulty, 0)
+    if count > MOST_ROWS:
+        raise ValueError(f"at most {MOST_ROWS:,} rows can be aggregated at once, got {count:,}")
+    if 2 * faulty >= count:
+        raise ValueError(f"faulty must be under half of the {count} rows, got {faulty}")
+    # Looking for bad rows first would take as long as the fastest rules themselves.
+    results, is_finite = compute(matrix, members, faulty, rule)
+    if is_finite:
+        return results
+    is_bad = np.array([not np.isfinite(row).all() for row in matrix])[members]
+    if (counts := is_bad.sum(1)).max(initial=0) > faulty:
+        node = counts.argmax()
+        whose = f" of node {node}" if len(members) > 1 else ""
+        raise ValueError(
+            f"at most faulty={faulty} rows{whose} may hold NaN or infinity, "
+            f"got rows {members[node, is_bad[node]].tolist()}"
+        )
+    return compute(matrix, np.where(is_bad, -1, members), faulty, rule)[0] if is_bad.any() else results
