@@ -133,7 +133,7 @@ def compare(
 
 @group.command()
 def fit(
-    profile: Annotated[Path, Argument(help="A table of measured steps; see docs/scheduling.md.")],
+    profile: Annotated[Path, Argument(help="A table of measured steps; see docs/simulator.md.")],
     kv_tokens: Annotated[int, Option(help="The server's KV memory.")],
     output: Annotated[Path, Option(help="The JSON file to write, for --hardware.")],
     slots: Annotated[int, Option(help="The most requests that run at once.")] = 256,
