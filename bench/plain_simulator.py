@@ -67,7 +67,8 @@ class Server:
     def admit(self) -> None:
         hardware, scheduler = self.hardware, self.scheduler
         while self.waiting:
-            job, victims, held = self.waiting[0][1], [], self.held
+            job, held = self.waiting[0][1], self.held
+            victims: list[Job] = []
             while (
                 len(self.running) - len(victims) >= hardware.slots
                 or held + job.context > hardware.kv_tokens

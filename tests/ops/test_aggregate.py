@@ -92,7 +92,10 @@ def test_absurd_rows_never_push_the_result_out_of_the_honest_range(rule, dtype):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_row_that_is_not_finite_is_one_of_the_faulty(rule, backend):
-    rows, options = np.random.default_rng(0).normal(size=(9, 130)), {"rule": rule, "backend": backend}
+    rows, options = (
+        np.random.default_rng(0).normal(size=(9, 130)),
+        {"rule": rule, "backend": backend},
+    )
     rows[8, 129] = np.nan
     expected = ops.robust_aggregate(rows[:8], faulty=1, **options)
     assert np.array_equal(ops.robust_aggregate(rows, faulty=2, **options), expected)
@@ -125,8 +128,12 @@ def test_a_round_has_the_bits_of_single_calls_at_any_thread_count(rule, nodes, w
 def test_tensors_strides_and_empty_input():
     rows = torch.randn(40, 7, generator=torch.Generator().manual_seed(0)).bfloat16().T
     found = ops.robust_aggregate(rows, faulty=2)
-    assert torch.equal(found, torch.from_numpy(ops.robust_aggregate(rows.float().numpy(), faulty=2)))
-    assert torch.equal(ops.robust_aggregate_round(rows, torch.arange(1, 7)[None], faulty=2)[0], found)
+    assert torch.equal(
+        found, torch.from_numpy(ops.robust_aggregate(rows.float().numpy(), faulty=2))
+    )
+    assert torch.equal(
+        ops.robust_aggregate_round(rows, torch.arange(1, 7)[None], faulty=2)[0], found
+    )
     assert ops.robust_aggregate(np.ones((3, 0)), faulty=1).shape == (0,)
     assert ops.robust_aggregate_round(np.ones((3, 4)), np.ones((0, 2)), faulty=1).shape == (0, 4)
 

@@ -104,17 +104,15 @@ def compare(
             raise ValueError(f"--figure must end in .png, .svg or .pdf, got {figure}")
     server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
     full = scheduling.capacity(requests, server, eviction=eviction)
-    options: dict[str, Any] = {"eviction": eviction, "guard_seconds": guard_seconds}
-    rows = [
-        {"load": share}
-        | _summary(
-            scheduling.simulate(
-                requests.at_rate(share * full), server, **options | {"policy": name}
-            )
+
+    def measure(share: float, name: Any) -> dict[str, Any]:
+        scaled = requests.at_rate(share * full)
+        result = scheduling.simulate(
+            scaled, server, policy=name, eviction=eviction, guard_seconds=guard_seconds
         )
-        for share in shares
-        for name in policy or POLICIES
-    ]
+        return {"load": share} | _summary(result)
+
+    rows = [measure(share, name) for share in shares for name in policy or POLICIES]
     if figure is not None:
         from stanchion.serve.scheduling._curves import draw_comparison
 

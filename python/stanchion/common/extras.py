@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 _MODULES = {
+    "cluster": ("grpc", "cryptography"),
     "models": ("torch", "transformers"),
     "plots": ("matplotlib",),
     "serve": ("aiohttp", "prometheus_client"),

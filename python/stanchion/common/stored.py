@@ -73,10 +73,14 @@ def save_state(
     arrays: Mapping[str, NDArray[Any]],
 ) -> None:
     """One safetensors file, with the JSON `details` in its header."""
-    header = to_json({"kind": kind, "format_version": format_version, **details}).decode()
     tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     with replace_atomically(Path(path)) as file:
-        file.write(safetensors.numpy.save(tensors, metadata={"stanchion": header}))
+        file.write(safetensors.numpy.save(tensors, state_metadata(kind, format_version, details)))
+
+
+def state_metadata(kind: str, format_version: int, details: Mapping[str, Any]) -> dict[str, str]:
+    header = to_json({"kind": kind, "format_version": format_version, **details})
+    return {"stanchion": header.decode()}
 
 
 def load_state(

@@ -79,7 +79,9 @@ def robust_aggregate_round(
     is_row = (numbers >= 0) & (numbers < len(matrix)) & (numbers == numbers.round())
     if not is_row.all():
         at = np.argwhere(~is_row)[0].tolist()
-        raise ValueError(f"peers{at} must be a row from 0 to {len(matrix) - 1}, got {numbers[*at]:g}")
+        raise ValueError(
+            f"peers{at} must be a row from 0 to {len(matrix) - 1}, got {numbers[*at]:g}"
+        )
     members = np.column_stack([np.arange(len(numbers)), numbers.astype(np.int64)])
     return placement.place(_aggregate(matrix, members, faulty, rule, backend, placement))
 
@@ -114,4 +116,6 @@ def _aggregate(
             f"at most faulty={faulty} rows{whose} may hold NaN or infinity, "
             f"got rows {members[node, is_bad[node]].tolist()}"
         )
-    return compute(matrix, np.where(is_bad, -1, members), faulty, rule)[0] if is_bad.any() else results
+    return (
+        compute(matrix, np.where(is_bad, -1, members), faulty, rule)[0] if is_bad.any() else results
+    )

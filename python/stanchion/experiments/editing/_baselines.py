@@ -66,7 +66,7 @@ class Baseline:
 
     def goals(self, facts: Sequence[Fact]) -> Floats:
         """The top layer's states that give the new answers, on the model as it now is."""
-        return self._top.targets(facts, descent=DESCENT).states[:, 0].mean(1)
+        return np.asarray(self._top.targets(facts, descent=DESCENT).states[:, 0].mean(1))
 
     def edit(self, facts: Sequence[Fact], goals: Floats) -> None:
         for index, rule in enumerate(self._rules):

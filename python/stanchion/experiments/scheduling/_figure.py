@@ -11,7 +11,7 @@ from stanchion.serve.scheduling._curves import draw_curves
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10.5, 7.4), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=[4, 3])
+    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[4, 3]).flat
     for axes, measure in zip(top.subplots(1, 2), ("mean_ttlt", "p99_ttlt"), strict=True):
         draw_curves(axes, measurements["curves"], measure)
     top.legend(*axes.get_legend_handles_labels(), loc="outside right center")

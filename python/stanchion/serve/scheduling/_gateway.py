@@ -5,7 +5,7 @@ import itertools
 import json
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -93,11 +93,12 @@ class _Gateway:
         self._totals = prometheus.Histogram(
             "ttlt_seconds", "To the end.", buckets=_SECONDS, **shared
         )
-        for name, meaning, held in [
+        gauges: list[tuple[str, str, Sized]] = [
             ("waiting", "Requests in the queue.", self._admission.waiting),
             ("running", "Requests at the upstream.", self._admission.running),
             ("history", "Finished requests that are remembered.", scheduler.predictor),
-        ]:
+        ]
+        for name, meaning, held in gauges:
             prometheus.Gauge(name, meaning, **shared).set_function(held.__len__)
 
     def application(self) -> web.Application:

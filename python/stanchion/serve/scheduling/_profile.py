@@ -104,7 +104,7 @@ def _numbers(path: Path, names: Sequence[str]) -> Table:
         try:
             rows.append([number_of(fields, name) or 0.0 for name in names])
             if min(rows[-1]) < 0:
-                raise ValueError(f"{names[np.argmin(rows[-1])]} must not be negative")
+                raise ValueError(f"{names[int(np.argmin(rows[-1]))]} must not be negative")
         except ValueError as error:
             raise ValueError(f"{path}, {place}: {error}") from None
     return np.array(rows)

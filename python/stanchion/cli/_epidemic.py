@@ -1,0 +1,178 @@
+"""`stanchion epidemic`."""
+
+import pkgutil
+import re
+import runpy
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+from stanchion.common.extras import require_extra
+from stanchion.common.stored import replace_atomically
+from stanchion.train import epidemic
+from stanchion.train.epidemic._join import CHECKPOINT_SECONDS, PATIENCE, TIMEOUT, index_of
+from stanchion.train.epidemic._peers import read_peers
+from stanchion.train.epidemic._rules import RobustRule
+
+group = typer.Typer(no_args_is_help=True, help="Train without a server, among faulty peers.")
+
+Faulty = Annotated[int, Option(help="The most nodes that lie, crash or stall.")]
+Rounds = Annotated[int, Option(help="Rounds of training.")]
+Confidence = Annotated[float, Option(help="That no pull ever meets too many faulty peers.")]
+Peers = Annotated[int | None, Option(help="To pull per round. [default: the fewest that suffice]")]
+
+
+@group.command()
+def plan(
+    nodes: Annotated[int, Option(help="All the nodes, faulty ones included.")],
+    faulty: Faulty,
+    rounds: Rounds,
+    confidence: Confidence = 0.99,
+    peers: Peers = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find how many peers to pull, and how many values to trim."""
+    found = epidemic.plan(nodes, faulty, rounds, confidence=confidence, peers=peers)
+    if as_json:
+        print_json(_described(found))
+        return
+    print(
+        f"Pull {found.peers:,} peers per round, and trim {found.trim:,}.\n"
+        f"The chance that a pull ever meets more faulty peers: {1 - found.probability:.2g}\n"
+        f"Messages per round: {found.messages_per_round:,} (all-to-all: {nodes * (nodes - 1):,})"
+    )
+
+
+@group.command()
+def keygen(
+    name: Annotated[str, Argument(help="Of the files NAME.key and NAME.crt.")],
+    output: Annotated[Path, Option(help="Their folder.")] = Path(),
+    days: Annotated[int, Option(min=1, max=36_500, help="Until the certificate expires.")] = 3650,
+) -> None:
+    """Make a node's private key, and the certificate that goes into the peer list."""
+    if not re.fullmatch(r"\w[\w .-]*", name):
+        raise ValueError(f"NAME must be a plain file name, got {name!r}")
+    require_extra("cluster")
+    from stanchion.train.epidemic._tls import write_identity
+
+    key, certificate = output / f"{name}.key", output / f"{name}.crt"
+    write_identity(key, certificate, days)
+    print(f"Keep {printable(key)} secret, and give {printable(certificate)} to every peer.")
+
+
+@group.command()
+def node(
+    peer_list: Annotated[
+        Path, Argument(help="A table with each node's `name`, `address` and `certificate`.")
+    ],
+    name: Annotated[str, Option(help="This node's, in the list.")],
+    app: Annotated[
+        str,
+        Option(help="FILE.py:FUNCTION or MODULE:FUNCTION. FUNCTION(index, count) returns a Node."),
+    ],
+    faulty: Faulty,
+    rounds: Rounds,
+    output: Annotated[Path, Option(help="A .safetensors file for the trained weights.")],
+    key: Annotated[Path | None, Option(help="This node's private key.")] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="A file to save the node in, and to rejoin from.")
+    ] = None,
+    checkpoint_seconds: Annotated[float, Option(help="Between saves.")] = CHECKPOINT_SECONDS,
+    confidence: Confidence = 0.99,
+    peers: Peers = None,
+    rule: Annotated[RobustRule, Option(help="How models are combined.")] = "nnm_trimmed_mean",
+    timeout: Annotated[float, Option(help="Seconds for one call to a peer.")] = TIMEOUT,
+    patience: Annotated[
+        float, Option(help="Seconds to wait for a peer that is busy, or yet to start.")
+    ] = PATIENCE,
+    listen: Annotated[
+        str | None, Option(help="HOST:PORT. [default: its address in the list]")
+    ] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Go beyond loopback without certificates.")
+    ] = False,
+    seed: Annotated[int | None, Option(help="For tests. [default: random and secret]")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run one node, until all are done."""
+    members = read_peers(peer_list)
+    index = index_of(name, members)
+    found = epidemic.plan(len(members), faulty, rounds, confidence=confidence, peers=peers)
+    if output.suffix != ".safetensors" or (checkpoint and checkpoint.resolve() == output.resolve()):
+        raise ValueError(f"--output must be a .safetensors file of its own, got {output}")
+    output.parent.mkdir(parents=True, exist_ok=True)  # now, to learn early that it cannot be
+    own = _build(app, index, len(members))
+    results = epidemic.join(
+        own,
+        found,
+        members,
+        name,
+        key=key,
+        listen=listen,
+        insecure=insecure,
+        rule=rule,
+        timeout=timeout,
+        patience=patience,
+        checkpoint=checkpoint,
+        checkpoint_seconds=checkpoint_seconds,
+        seed=seed,
+        progress=True,
+    )
+    _save_weights(own, output)
+    if as_json:
+        print_json({"plan": _described(found), "rounds": [asdict(result) for result in results]})
+    else:
+        _print_summary(results, output)
+
+
+def _described(found: epidemic.Plan) -> dict[str, Any]:
+    derived = {"probability": found.probability, "messages_per_round": found.messages_per_round}
+    return asdict(found) | derived
+
+
+def _build(app: str, index: int, count: int) -> epidemic.Node:
+    source, _, function = app.rpartition(":")
+    if not source or not function.isidentifier():
+        raise ValueError(f"--app must be FILE.py:FUNCTION or MODULE:FUNCTION, got {app!r}")
+    require_extra("models")
+    import torch
+
+    torch.manual_seed(0)  # so that all nodes start from the same weights
+    is_file = source.endswith(".py")
+    sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
+    names = runpy.run_path(source) if is_file else vars(pkgutil.resolve_name(source))
+    if not callable(names.get(function)):
+        raise ValueError(f"{source} has no function {function}")
+    built = names[function](index, count)
+    if not isinstance(built, epidemic.Node):
+        raise ValueError(f"{app} must return a Node, got {type(built).__name__}")
+    return built
+
+
+def _save_weights(own: epidemic.Node, output: Path) -> None:
+    import safetensors.torch
+
+    state = {key: value.cpu().contiguous().clone() for key, value in own.model.state_dict().items()}
+    with replace_atomically(output) as file:
+        file.write(safetensors.torch.save(state, {"format": "pt"}))
+
+
+def _print_summary(results: list[epidemic.Round], output: Path) -> None:
+    counts = Counter(peer for result in results for peer in result.failures)
+    causes = {peer: cause for result in results for peer, cause in result.failures.items()}
+    if counts:
+        table = new_table("Peer", "Failed pulls", "Last cause", numeric=("Failed pulls",))
+        for peer, count in counts.most_common():
+            table.add_row(printable(peer), f"{count:,}", printable(causes[peer]))
+        console().print(table)
+    if over_bound := sum(result.over_bound for result in results):
+        print(f"In {over_bound:,} rounds, more pulls failed than the plan allows for.")
+    if results:
+        print(f"The loss went from {results[0].loss:.3g} to {results[-1].loss:.3g}.", end=" ")
+    print(f"Wrote {printable(output)}.")

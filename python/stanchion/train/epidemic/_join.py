@@ -1,0 +1,186 @@
+"""One real node's part in the training."""
+
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stanchion import ops
+from stanchion._options import check_integer, check_number
+from stanchion.common.extras import require_extra
+from stanchion.common.progress import track
+from stanchion.common.stored import write_lock
+from stanchion.train.epidemic._node import Node, Round
+from stanchion.train.epidemic._peers import Peer, is_loopback, plain_address, read_peers
+from stanchion.train.epidemic._plan import Plan, draw_peers
+from stanchion.train.epidemic._rules import RobustRule, check_choice
+from stanchion.train.epidemic._wire import MOST_MODEL_BYTES
+
+if TYPE_CHECKING:
+    from stanchion.train.epidemic._network import Network
+    from stanchion.train.epidemic._trainer import Trainer
+
+TIMEOUT, PATIENCE, CHECKPOINT_SECONDS = 20.0, 300.0, 30.0
+
+_log = logging.getLogger("stanchion.train.epidemic")
+
+
+def join(
+    node: Node,
+    plan: Plan,
+    peers: str | Path | Sequence[Peer],
+    name: str,
+    *,
+    key: str | Path | None = None,
+    listen: str | None = None,
+    insecure: bool = False,
+    rule: RobustRule = "nnm_trimmed_mean",
+    timeout: float = TIMEOUT,
+    patience: float = PATIENCE,
+    checkpoint: str | Path | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    seed: int | None = None,
+    on_round: Callable[[Round], object] | None = None,
+    progress: bool = False,
+) -> list[Round]:
+    """Trains `node` in place as the peer `name`, and returns once the others are done too.
+
+    A peer that gives no usable model is replaced by the node's own, and a warning is logged.
+
+    Args:
+        peers: All the nodes, this one included; or a table with their `name`, `address` and
+            `certificate`.
+        key: The file with this node's private key.
+        listen: HOST:PORT to listen on, if it is not the address in the list.
+        insecure: Allows addresses beyond loopback without certificates.
+        timeout: Seconds for one call. Half of them are left for sending the model.
+        patience: Seconds to wait for a peer that is yet to start, or that says it is busy.
+        checkpoint: A file that is written every `checkpoint_seconds`, and resumed if it exists.
+        seed: Makes the run equal `simulate`'s. Whoever knows it knows whom the node will pull, so
+            by default it is random and secret.
+        on_round: Called after each round.
+    """
+    check_choice("rule", rule, RobustRule)
+    timeout = check_number("timeout", timeout, "(0, 86400]")
+    patience = check_number("patience", patience, "[0, inf)")
+    check_number("checkpoint_seconds", checkpoint_seconds, "[0, inf]")
+    seed = secrets.randbits(128) if seed is None else check_integer("seed", seed, 0)
+    members = read_peers(peers)
+    if len(members) != plan.nodes:
+        raise ValueError(f"peers must list the plan's {plan.nodes:,} nodes, got {len(members):,}")
+    index = index_of(name, members)
+    address = members[index].address if listen is None else plain_address(listen)
+    _check_security(members, address, key, insecure)
+
+    require_extra("cluster")
+    from stanchion.train.epidemic._checkpoint import load_checkpoint, save_checkpoint
+    from stanchion.train.epidemic._client import Terms
+    from stanchion.train.epidemic._network import Network
+    from stanchion.train.epidemic._tls import Credentials
+    from stanchion.train.epidemic._trainer import Trainer
+
+    trainer, name = Trainer(node, index, seed), members[index].name
+    if (size := trainer.size * trainer.dtype.itemsize) > MOST_MODEL_BYTES:
+        raise ValueError(f"the shared parameters must take under 2 GiB, got {size:,} bytes")
+    terms = Terms(
+        trainer.layout,
+        trainer.dtype,
+        trainer.size,
+        plan.rounds,
+        timeout,
+        patience,
+        time.monotonic(),
+    )
+    network = Network(
+        members, None if key is None else Credentials(members, index, Path(key)), terms
+    )
+    rounds, done, saved_at = [], 0, -math.inf
+    warned: dict[object, int] = {}
+    with ExitStack() as stack:
+        if checkpoint is not None:
+            stack.enter_context(write_lock(Path(checkpoint)))
+        stack.enter_context(network.listening(address))
+        if checkpoint is not None and Path(checkpoint).exists():
+            done = load_checkpoint(Path(checkpoint), node, name)
+        training = _train(trainer, network, plan, members, index, seed, rule, done)
+        for result in track(
+            training, name, total=plan.rounds, done=done, unit="round", progress=progress
+        ):
+            rounds.append(result)
+            _warn(result, plan, warned)
+            if on_round is not None:
+                on_round(result)
+            is_due = time.monotonic() - saved_at >= checkpoint_seconds
+            if checkpoint is not None and (is_due or result.number == plan.rounds):
+                save_checkpoint(Path(checkpoint), node, name, result.number)
+                saved_at = time.monotonic()
+        network.outlast([other for other in range(plan.nodes) if other != index])
+    return rounds
+
+
+def index_of(name: str, peers: Sequence[Peer]) -> int:
+    names = [peer.name.casefold() for peer in peers]
+    if str(name).casefold() not in names:
+        raise ValueError(f"name must be in the peer list, as {peers[0].name} is, got {name!r}")
+    return names.index(str(name).casefold())
+
+
+def _check_security(peers: Sequence[Peer], listen: str, key: object, insecure: bool) -> None:
+    if (key is None) != (peers[0].certificate is None):
+        raise ValueError("key must be given if, and only if, the peer list has certificates")
+    for address in (listen, *(peer.address for peer in peers)):
+        if key is None and not insecure and not is_loopback(address):
+            raise ValueError(
+                f"{address} is not loopback, so the peers need certificates: without them, one can "
+                "pose as many. Use `stanchion epidemic keygen`, or insist with `insecure`"
+            )
+
+
+def _train(
+    trainer: "Trainer",
+    network: "Network",
+    plan: Plan,
+    peers: Sequence[Peer],
+    index: int,
+    seed: int,
+    rule: RobustRule,
+    number: int,
+) -> Iterator[Round]:
+    rows = np.empty((plan.peers + 1, trainer.size), trainer.dtype)
+    if number:  # resumed; a slower peer may still want that round
+        trainer.read(rows[0])
+        network.publish(min(number, plan.rounds), rows[0])
+    while number < plan.rounds:
+        number += 1
+        loss = trainer.step(number, rows[0])
+        network.publish(number, rows[0])
+        drawn = draw_peers(plan, seed, index, number).tolist()
+        failures, served = {}, []
+        for row, other, reply in zip(rows[1:], drawn, network.pull(number, drawn), strict=True):
+            if isinstance(reply, Exception):
+                # Drawing another would give the faulty peers that do answer a greater share.
+                row[:], failures[peers[other].name] = rows[0], str(reply)
+            else:
+                served.append(reply[0])
+                row[:] = reply[1]
+        trainer.write(ops.robust_aggregate(rows, faulty=plan.trim, rule=rule))
+        if len(served) > plan.trim:  # the latest round that some honest peer has surely reached
+            number = sorted(served)[-1 - plan.trim]
+        yield Round(number, loss, int(len(failures) > plan.trim), failures)
+
+
+def _warn(result: Round, plan: Plan, warned: dict[object, int]) -> None:
+    """A dead peer would fill the log, so a warning is repeated only in a round twice as late."""
+    news = {(name, cause): f"peer {name}: {cause}" for name, cause in result.failures.items()}
+    if result.over_bound:
+        news["", ""] = f"{len(result.failures)} pulls failed, and the plan allows for {plan.trim}"
+    for topic, message in news.items():
+        if result.number >= 2 * warned.get(topic, 0):
+            warned[topic] = result.number
+            _log.warning("round %d, %s", result.number, message)
