@@ -27,16 +27,10 @@ def run(setup: Setup) -> Outcome:
         ONE_BY_ONE_TUNED: runs.one_by_one_memit_tuned(),
         ALPHA_EDIT: runs.alpha_edit(),
     }
-    # Nothing in an edit is random, so further sets of facts take the place of seeds.
-    further = [
-        {"unedited": runs.unedited(number), "ours": runs.ours_in_one_call(number)}
-        for number in range(1, len(data.fact_sets))
-    ]
     measurements = {
         "model": model,
-        "unedited": runs.unedited(0),
+        "unedited": runs.unedited(),
         "curves": curves,
-        "further_sets": further,
         "long_run": perturbation_curves(),
     }
     return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))

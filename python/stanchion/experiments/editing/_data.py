@@ -10,8 +10,7 @@ from stanchion.common.tables import read_table
 from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Fact, read_facts
 
-EDITS = 2000
-SETS = 2  # the defaults were chosen on the facts from the 7,901st on, which these do not reach
+EDITS = 2000  # the defaults were chosen on the facts from the 7,901st on, which these do not reach
 _CAPITALS = (
     "France Paris, Japan Tokyo, Italy Rome, Egypt Cairo, Spain Madrid, Russia Moscow, Peru Lima, "
     "Germany Berlin, China Beijing, Greece Athens, Cuba Havana, Norway Oslo, Kenya Nairobi, "
@@ -22,7 +21,7 @@ _CAPITALS = (
 
 @dataclass(frozen=True)
 class Data:
-    fact_sets: list[list[Fact]]
+    facts: list[Fact]
     statistics_text: list[str]
     held_out_text: list[str]
 
@@ -31,9 +30,9 @@ def load(setup: Setup) -> Data:
     by_prompt: dict[str, dict[str, object]] = {}
     for _, fields in read_table(setup.find("counterfact"), ["prompt"]):
         by_prompt.setdefault(fields["prompt"], fields)
-    facts = read_facts(list(by_prompt.values())[: SETS * EDITS])
-    if len(facts) < SETS * EDITS:
-        raise ValueError(f"counterfact must have {SETS * EDITS:,} prompts, got {len(facts):,}")
+    facts = read_facts(list(by_prompt.values())[:EDITS])
+    if len(facts) < EDITS:
+        raise ValueError(f"counterfact must have {EDITS:,} prompts, got {len(facts):,}")
     articles = [
         fields for _, fields in read_table(setup.find("wikitext2_valid"), ["split", "text"])
     ]
@@ -43,7 +42,7 @@ def load(setup: Setup) -> Data:
     )
     # The start of each, so that the perplexity's budget reaches all of them.
     held_out = [article[:4500] for article in held_out]
-    return Data([facts[k * EDITS : (k + 1) * EDITS] for k in range(SETS)], statistics, held_out)
+    return Data(facts, statistics, held_out)
 
 
 def make_up(model_name: str) -> Data:
@@ -74,7 +73,7 @@ def make_up(model_name: str) -> Data:
             pad_token_id=tokenizer.eos_token_id,
         )
     texts = tokenizer.batch_decode(written, skip_special_tokens=True)
-    return Data([facts], texts[3:], texts[:3])
+    return Data(facts, texts[3:], texts[:3])
 
 
 def _as_prose(text: str) -> str:

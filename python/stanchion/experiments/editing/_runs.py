@@ -38,23 +38,14 @@ class Runs:
         self._model, self._tokenizer = load_model(name)
         self._data, self._counts, self._folder = data, counts, setup.runs
         self._kept: Callable[[str, Callable[[], list[Point]]], list[Point]] = setup.kept
-        self._facts = data.fact_sets[0]
+        self._facts = data.facts
 
-    def unedited(self, number: int) -> Point:
-        facts = self._data.fact_sets[number]
-        return self._kept(f"unedited {number}", lambda: [self._point(self._model, facts)])[0]
+    def unedited(self) -> Point:
+        return self._kept("unedited", lambda: [self._point(self._model, self._facts)])[0]
 
     def ours(self) -> dict[str, list[Point]]:
         points = self._kept("ours", lambda: list(self._ours()))
         return {ON_ARRIVAL: points[::2], OURS: points[1::2]}
-
-    def ours_in_one_call(self, number: int) -> Point:
-        def run() -> list[Point]:
-            editor = self._editor()
-            editor.add(self._data.fact_sets[number])
-            return [self._point(editor.model, editor.facts)]
-
-        return self._kept(f"ours in one call {number}", run)[0]
 
     def batch_memit(self) -> list[Point]:
         def run() -> Iterator[Point]:
@@ -88,7 +79,7 @@ class Runs:
                 facts = self._facts[first : min(first + step, count)]
                 baseline.edit(facts, baseline.goals(facts))
             yield (point := self._point(model, self._facts[:count]))
-            if not point["perplexity"] < _COLLAPSED * self.unedited(0)["perplexity"]:
+            if not point["perplexity"] < _COLLAPSED * self.unedited()["perplexity"]:
                 return
 
     def _ours(self) -> Iterator[Point]:

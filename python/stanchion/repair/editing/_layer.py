@@ -1,5 +1,6 @@
 """One edited matrix: its base weights, its solver, and which of the two weights the model has."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Layer:
 
     def __init__(self, site: torch.nn.Module, base: NDArray[Any], moment: Floats, scale: float):
         self._site, self._packed_moment, self._scale = site, moment, scale
+        self._base_array = base
         self._shown = site.get_parameter("weight").data
         with torch.inference_mode(False):  # or no gradient could pass through it later
             self.base = self.edited = torch.from_numpy(base).to(self._shown)
@@ -51,6 +53,18 @@ class Layer:
     @torch.inference_mode(False)
     def write(self, solver: ops.EditSolver) -> None:
         """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
-        total = torch.from_numpy(solver.delta).add_(as_matrix(self._site, self.base).cpu())
-        self.edited = torch.empty_like(self.base)
-        as_matrix(self._site, self.edited).copy_(total.to(self.base.dtype))
+        total = solver.delta
+        total += as_matrix(self._site, self._base_array)
+        self.edited = _empty_like(self.base)
+        as_matrix(self._site, self.edited).copy_(torch.from_numpy(total))
+
+
+def _empty_like(weight: torch.Tensor) -> torch.Tensor:
+    """In pages of its own, which go back to the system when it is dropped.
+
+    glibc seldom reuses a freed block for torch's next aligned one, so every edit would cost memory.
+    """
+    if weight.device.type != "cpu":
+        return torch.empty_like(weight)
+    pages = mmap.mmap(-1, weight.nbytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=weight.dtype).as_strided(weight.shape, weight.stride())
