@@ -18,6 +18,7 @@ def test_the_quick_run_writes_verdicts_that_follow_its_measurements(stanchion, t
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
     measured = json.loads((tmp_path / "result.json").read_bytes())["measurements"]
     assert measured["engine"]["equal_answers"] == len(measured["engine"]["output_tokens"])
+    measured["settings"]["mixed"]["p99_ttlt"]["sagesched"] = 0
     for gain, verdict in [(0.28, "does not hold"), (0.29, "holds")]:
         measured["settings"]["mixed"]["gain"]["sagesched"]["value"] = gain
         assert judge_claims(measured)[4].verdict == verdict

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,7 +17,7 @@ from stanchion.common.stored import replace_atomically, write_lock
 from stanchion.serve import scheduling
 from stanchion.serve.scheduling._hardware import PRESETS
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
-from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy
+from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy, usual_eviction
 
 group = typer.Typer(no_args_is_help=True, help="Order LLM requests, simulated or real.")
 
@@ -58,8 +59,8 @@ def simulate(
     """Replay a trace on a simulated server."""
     server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
     if load is not None:
-        rate = check_number("--load", load, "(0, inf)") * scheduling.capacity(requests, server)
-        requests = requests.at_rate(rate)
+        full = scheduling.capacity(requests, server, eviction=eviction or usual_eviction(policy))
+        requests = requests.at_rate(check_number("--load", load, "(0, inf)") * full)
     result = _summary(
         scheduling.simulate(
             requests, server, policy=policy, eviction=eviction, guard_seconds=guard_seconds
@@ -169,7 +170,7 @@ def gateway(
     ] = None,
     embedder: Annotated[str, Option(help="hashed, minilm, another encoder, or none.")] = "hashed",
     history: Annotated[
-        Path | None, Option(help="A .safetensors file, read at the start and written at the end.")
+        Path | None, Option(help="A .safetensors file, to resume from and to save in.")
     ] = None,
     guard_seconds: Guard = GUARD_SECONDS,
     timeout: Annotated[float, Option(help="Seconds for which either side may be silent.")] = 600,
@@ -197,19 +198,19 @@ def gateway(
     )
     scheduler = scheduling.Scheduler(predictor, guard_seconds=guard_seconds)
 
-    def run() -> None:
-        def ready(url: str) -> None:
-            print(f"Listening on {url}", file=sys.stderr, flush=True)
+    def ready(url: str) -> None:
+        print(f"Listening on {url}", file=sys.stderr, flush=True)
 
-        asyncio.run(serve(scheduler, settings, host, port, ready))
+    def save() -> None:
+        if history is not None:
+            predictor.save(history)
 
-    if history is None:
-        run()
-        return
-    with write_lock(history):
-        predictor.save(history)  # now, to learn early that it cannot be written
-        run()
-        predictor.save(history)
+    with nullcontext() if history is None else write_lock(history):
+        save()  # now, to learn early that it cannot be written
+        try:
+            asyncio.run(serve(scheduler, settings, host, port, ready=ready, save=save))
+        finally:
+            save()
 
 
 def _hardware(name: str, kv_tokens: int | None, slots: int | None) -> scheduling.Hardware:

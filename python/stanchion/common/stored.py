@@ -87,6 +87,7 @@ def load_state(
     path: str | Path, kind: str, newest_version: int, *, with_arrays: bool = True
 ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     """The details and arrays that `save_state` wrote."""
+    Path(path).open("rb").close()  # safetensors' own errors name no file
     try:
         with safetensors.safe_open(path, "numpy") as file:
             details = json.loads((file.metadata() or {}).get("stanchion", "{}"))

@@ -17,6 +17,7 @@ from stanchion.serve.scheduling._openai import Tally, demand_of
             },
             (3, "bbbb", 3),
         ),
+        ({"messages": [{"tool_calls": ["x" * 396]}]}, (100, None, None)),
         ({"messages": [None, {"content": None}], "max_tokens": "many"}, (0, None, None)),
     ],
 )
@@ -31,9 +32,10 @@ def test_a_stream_is_counted_wherever_it_is_cut():
     stream = "".join(f"data: {json.dumps(e, ensure_ascii=False)}\r\n\r\n" for e in events).encode()
     for cut in range(len(stream) - 2):
         tally = Tally()
-        tally.read_stream(stream[:cut])
-        assert tally.outcome() is None
-        tally.read_stream(stream[cut:])
+        whole = tally.read_stream(stream[:cut])
+        assert whole[-4:] in (b"", b"\r\n\r\n")
+        assert (tally.outcome(), tally.has_ended) == (None, False)
+        assert whole + tally.read_stream(stream[cut:]) == stream
         assert tally.outcome() == (3, True)
     tally.read_stream(b'data: {"choices": [], "usage": {"completion_tokens": 9}}\n\n')
     assert tally.outcome() == (9, True)

@@ -58,6 +58,15 @@ def test_a_truncated_answer_counts_as_a_longer_one():
     assert predictor.predict().tolist().count(507) == 2
 
 
+def test_many_truncated_answers_keep_the_distributions_shape():
+    predictor, rng = LengthPredictor(None), np.random.default_rng(0)
+    for _ in range(600):
+        predictor.learn(None, int(rng.integers(2, 1000)))
+        for _ in range(2):
+            predictor.learn(None, 1, truncated=True)
+    assert np.quantile(predictor.predict(), [0.25, 0.75]) == pytest.approx([250, 750], abs=100)
+
+
 def test_a_restored_history_goes_on_as_the_original_and_holds_no_text(tmp_path):
     original = taught(capacity=25, nearest=3)
     original.save(path := tmp_path / "history.safetensors")

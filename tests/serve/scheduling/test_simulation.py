@@ -118,7 +118,7 @@ def test_a_tiny_memory_is_never_exceeded_and_everything_finishes(policy, evictio
 
 
 def test_the_guard_bounds_the_wait_of_a_large_request():
-    arrivals = np.arange(3000) * 1.9
+    arrivals = np.maximum(np.arange(3000) - 5, 0) * 1.9  # a little more than the server can do
     inputs = np.where(np.arange(3000) == 5, 1000, 1)
     trace = Trace(arrivals, inputs, np.full(3000, 2))
     assert simulate(trace, ONE_TOKEN_A_SECOND, guard_seconds=math.inf).ttlt[5] > 5000

@@ -2,7 +2,7 @@ import pytest
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from stanchion.serve.scheduling import Scheduler
-from stanchion.serve.scheduling.transformers import registered
+from stanchion.serve.scheduling.transformers import _Adapter, registered
 
 
 def serve(model, name, requests, later=(), **options):
@@ -46,14 +46,19 @@ def test_short_requests_displace_long_ones_and_no_token_changes(smollm):
     assert (len(scheduler), len(scheduler.predictor)) == (0, 4)
 
 
-@pytest.mark.parametrize("blocks", [5, 8])
-def test_requests_that_memory_forces_to_start_anew_give_the_same_tokens(small_model, blocks):
+@pytest.mark.parametrize("blocks", [5, 6])
+def test_requests_that_memory_forces_to_start_anew_give_the_same_tokens(
+    small_model, blocks, monkeypatch
+):
     model = small_model()
     requests = [(str(k), [*range(3 + k, 30 - k)], 40 - 3 * k) for k in range(8)]
     expected = serve(model, "fifo", requests)
+    added, add = [], _Adapter.add_waiting_request
+    monkeypatch.setattr(_Adapter, "add_waiting_request", lambda *a: added.append(add(*a)))
     with registered(scheduler := Scheduler(refresh_tokens=4)) as name:
         assert serve(model, name, requests, num_blocks=blocks, max_requests_per_batch=4) == expected
     assert (len(scheduler), len(scheduler.predictor)) == (0, 8)
+    assert len(added) > 8
 
 
 def test_a_cancelled_request_is_forgotten(small_model):

@@ -36,6 +36,7 @@ def race_on_transformers(*, quick: bool) -> dict[str, Any]:
     )
     rng = np.random.default_rng(0)
     served = [prompts[taught + k] for k in rng.permutation(timed)]
+    _serve(model, greedy, "fifo", prompts[:1], [0])  # warms up
     with registered(Scheduler(), tokenizer=tokenizer) as name:
         seconds, _ = _serve(model, greedy, name, prompts[:taught], np.zeros(taught))
         arrivals = np.sort(rng.uniform(0, timed * max(seconds) / taught / LOAD, timed))

@@ -11,19 +11,21 @@ from stanchion.common.statistics import mean_of_runs
 from stanchion.common.tables import read_table
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.scheduling._workload import SOURCES, Pool
-from stanchion.serve.scheduling import Hardware, capacity, simulate
+from stanchion.serve.scheduling import Hardware, LengthPredictor, capacity, simulate
 
 Row = dict[str, Any]
 
 HIGHEST_LOAD = 0.95
 BASELINES = ("fcfs", "mlfq", "sjf", "trail")
 OURS, POOLED, NEAREST = "sagesched", "sagesched, no embeddings", "sagesched, nearest 32"
+CONSTANT = "sagesched, constant guess"
 # The policy, and its predictor's options.
 _CONTENDERS: dict[str, tuple[Any, dict[str, Any]]] = {
     **{name: (name, {"nearest": 32}) for name in BASELINES},
     OURS: (OURS, {}),
     POOLED: (OURS, {"embedder": None}),
     NEAREST: (OURS, {"nearest": 32}),
+    CONSTANT: (OURS, {}),
     "oracle": ("oracle", {}),
 }
 _RECORDED = {"RTX4090": "rtx4090-llama3.1-8b", "RTXPRO6000": "rtxpro6000-llama3.1-8b"}
@@ -37,6 +39,13 @@ class Setting:
     eviction: Literal["swap", "recompute"] = "swap"
 
 
+class _Constant(LengthPredictor):
+    """Always 256 more tokens. What is left of SageSched is the cost model and the guard."""
+
+    def predict(self, prompt: Any = None, *, longer_than: int = 0) -> Any:
+        return np.array([longer_than + 256.0])
+
+
 def compare(pool: Pool, setting: Setting, load: float, seeds: range, count: int) -> list[Row]:
     rows, hardware, eviction = [], setting.hardware, setting.eviction
     for seed in seeds:
@@ -44,7 +53,7 @@ def compare(pool: Pool, setting: Setting, load: float, seeds: range, count: int)
         trace = pool.trace(served, count, setting.gap_variation, seed)
         trace = trace.at_rate(load * capacity(trace, hardware, eviction=eviction))
         for name, (policy, options) in _CONTENDERS.items():
-            predictor = pool.predictor(history, **options)
+            predictor = _Constant(None) if name == CONSTANT else pool.predictor(history, **options)
             result = simulate(
                 trace, hardware, policy=policy, eviction=eviction, predictor=predictor
             )
@@ -62,6 +71,7 @@ def gain_of(rows: Sequence[Row]) -> Row:
     best = min(BASELINES, key=lambda name: means[name].mean())
     gains = {name: 1 - means[name] / means[best] for name in (OURS, POOLED, NEAREST, "oracle")}
     gains["embeddings"] = 1 - means[OURS] / means[POOLED]
+    gains["index"] = 1 - means[OURS] / means[CONSTANT]
     return {
         "mean_ttlt": {name: values.mean() for name, values in means.items()},
         "p99_ttlt": {name: values.mean() for name, values in tails.items()},

@@ -6,6 +6,7 @@ import json
 import signal
 import time
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ _OWN_HEADERS = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("host", "content-length", "content-encoding", "accept-encoding", "proxy-authorization"),
 }
+_SECONDS_BETWEEN_SAVES = 300
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
@@ -52,12 +54,19 @@ class Settings:
 
 
 async def serve(
-    scheduler: Scheduler, settings: Settings, host: str, port: int, ready: Callable[[str], None]
+    scheduler: Scheduler,
+    settings: Settings,
+    host: str,
+    port: int,
+    *,
+    ready: Callable[[str], None],
+    save: Callable[[], None],
 ) -> None:
-    """Until SIGTERM or SIGINT; then it finishes the requests that it has accepted."""
+    """Until a signal to stop; then it finishes the requests that it has accepted."""
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with aiohttp.ClientSession(
         # A kept connection may be closed just as it is reused, and a POST cannot be sent twice.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -72,8 +81,13 @@ async def serve(
         try:
             await web.TCPSite(runner, host, port).start()
             ready(str(URL.build(scheme="http", host=host, port=runner.addresses[0][1], path="/v1")))
-            await stop.wait()
-            await gateway.drain()
+            while not stop.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), _SECONDS_BETWEEN_SAVES)
+                with suppress(OSError):  # a full disk must not stop the traffic
+                    save()
+            stop.clear()
+            await gateway.drain(stop)
         finally:
             await runner.cleanup()
 
@@ -114,9 +128,9 @@ class _Gateway:
         )
         return application
 
-    async def drain(self) -> None:
+    async def drain(self, hurry: asyncio.Event) -> None:
         self._is_draining, deadline = True, time.monotonic() + self._settings.drain_seconds
-        while self._open and time.monotonic() < deadline:
+        while self._open and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(0.02)
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -211,15 +225,20 @@ class _Gateway:
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
         await response.prepare(request)
-        outcome = "answered"
-        while outcome == "answered" and not reply.content.at_eof():
+        outcome, is_over = "answered", False
+        while outcome == "answered" and not is_over:
             try:
                 async with asyncio.timeout(self._settings.timeout):
                     data = await reply.content.readany()
-                tally.read_stream(data)
+                is_over = not data
+                if is_over:  # the last event may lack its empty line
+                    data = b"\n\n" if tally.partial else b""
+                data = tally.read_stream(data)
+                if is_over and not tally.has_ended:
+                    raise aiohttp.ServerDisconnectedError
             except (aiohttp.ClientError, TimeoutError) as error:
                 _, outcome, message = _failure(error)
-                data = b"\n\ndata: %s\n\n" % json.dumps(error_body(message, outcome)).encode()
+                data = b"data: %s\n\n" % json.dumps(error_body(message, outcome)).encode()
             try:
                 async with asyncio.timeout(self._settings.timeout):
                     await response.write(data)

@@ -1,12 +1,14 @@
 """What the gateway reads in OpenAI's requests and replies. What it cannot read, it passes on."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from stanchion.serve.scheduling._predictor import MAX_TOKENS
 
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_EVENT = 2**20
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
 
 class Demand(NamedTuple):
@@ -24,7 +26,8 @@ def demand_of(body: dict[str, Any]) -> Demand:
         parts = _as_list(body.get("prompt"))
     texts = [_text(part) for part in parts]
     ids = sum(isinstance(item, int) for part in parts for item in _as_list(part))
-    tools = len(json.dumps(body["tools"])) if body.get("tools") else 0
+    calls = [_field(message, "tool_calls") for message in _as_list(messages)]
+    tools = sum(len(json.dumps(part)) for part in (body.get("tools"), *calls) if part)
     tokens = ids + (sum(map(len, texts)) + tools) // _CHARACTERS_PER_TOKEN
     return Demand(tokens, next(filter(None, reversed(texts)), None), limit)
 
@@ -36,14 +39,20 @@ class Tally:
         self._reported: int | None = None
         self._chunks = 0
         self._reasons: list[Any] = []
-        self._partial = b""
+        self.partial = b""  # an event whose end has not arrived
+        self.has_ended = False
 
-    def read_stream(self, data: bytes) -> None:
-        *lines, partial = (self._partial + data).split(b"\n")
-        self._partial = partial[:_LONGEST_EVENT]
-        for line in lines:
+    def read_stream(self, data: bytes) -> bytes:
+        """Returns the events that are now whole."""
+        data = self.partial + data
+        end = max((match.end() for match in _EVENT_END.finditer(data)), default=0)
+        end = len(data) if len(data) - end > _LONGEST_EVENT else end
+        events, self.partial = data[:end], data[end:]
+        for line in events.splitlines():
             if line.startswith(b"data:"):
+                self.has_ended |= line[5:].strip() == b"[DONE]"
                 self.read(line[5:], is_chunk=True)
+        return events
 
     def read(self, document: bytes, *, is_chunk: bool = False) -> None:
         try:
@@ -59,6 +68,7 @@ class Tally:
             self._chunks += is_chunk and any([*parts, _field(choice, "text")])
             if reason := _field(choice, "finish_reason"):
                 self._reasons.append(reason)
+        self.has_ended |= bool(self._reasons or _field(reply, "error"))
 
     def outcome(self) -> tuple[int, bool] | None:
         """The tokens per answer, and whether a limit cut it short; None if it did not finish."""

@@ -50,7 +50,7 @@ class LengthPredictor:
         self._lengths = np.zeros(self._capacity, np.int32)
         self._embeddings = np.zeros((0, self._capacity), np.float32)  # a column per request
         self._sorted: NDArray[np.int32] | None = None
-        self._learnt = 0
+        self._learnt = self._truncated = 0
 
     def __len__(self) -> int:
         return min(self._learnt, self._capacity)
@@ -86,12 +86,14 @@ class LengthPredictor:
         """Records a finished request.
 
         Args:
-            truncated: A limit cut the answer short. It then counts as a typical longer one.
+            truncated: A limit cut the answer short. It then counts as one of the longer ones.
         """
         length = check_integer("output_tokens", output_tokens, 0, MAX_TOKENS)
         vector, place = self.embed(prompt), self._learnt % self._capacity
         if truncated and self._learnt and len(longer := self.predict(vector, longer_than=length)):
-            length = int(longer[len(longer) // 2])
+            # All in turn: always the median would grow into a spike. 37 is coprime with most sizes.
+            length = int(longer[(len(longer) // 2 + 37 * self._truncated) % len(longer)])
+            self._truncated += 1
         if vector is not None and not len(self._embeddings):
             self._embeddings = np.zeros((len(vector), self._capacity), np.float32)
         self._embeddings[:, place] = 0 if vector is None else vector

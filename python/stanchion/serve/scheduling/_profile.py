@@ -1,5 +1,6 @@
 """The step-time model, fitted to measurements."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ Table = NDArray[np.float64]
 _STEPS = ("prefill_tokens", "prefill_context", "decode_requests", "decode_context", "seconds")
 _DENSE = ("layer", "tokens", "time_us")
 _FEWEST_STEPS = 6
+_POOR_FIT = 0.15
 
 
 def fit_step(
@@ -51,6 +53,14 @@ def fit_step(
     fitted = np.maximum(terms[:, :2] @ [a, b], terms[:, :2] @ [c, d]) + terms[:, 2:] @ [e, f]
     reads, misses = terms[is_mixed, 2], 1 - fitted[is_mixed]
     g = max(0, reads @ misses / (reads @ reads)) if is_mixed.any() else 0
+    error = np.abs(fitted + g * terms[:, 2] * is_mixed - 1)[is_possible].mean()
+    if not is_dense and (left_out := np.sum(~is_possible)):
+        message = (
+            f"{left_out:,} of the steps are empty or past the server's limits, and are left out"
+        )
+        warnings.warn(f"{message}. Is decode_context per request?", stacklevel=3)
+    if not is_dense and error > _POOR_FIT:
+        warnings.warn(f"the fit misses the steps' times by {error:.0%} on average", stacklevel=3)
     return tuple(float(f"{value:.4g}") for value in (a, b, c, d, e, f, g))
 
 
@@ -102,7 +112,11 @@ def _numbers(path: Path, names: Sequence[str]) -> Table:
     rows = []
     for place, fields in read_table(path, names):
         try:
-            rows.append([number_of(fields, name) or 0.0 for name in names])
+            row = {name: number_of(fields, name) for name in names}
+            for name in (names[-1], *(["decode_context"] if row.get("decode_requests") else [])):
+                if row[name] is None:
+                    raise ValueError(f"{name} is missing")
+            rows.append([value or 0.0 for value in row.values()])
             if min(rows[-1]) < 0:
                 raise ValueError(f"{names[int(np.argmin(rows[-1]))]} must not be negative")
         except ValueError as error:

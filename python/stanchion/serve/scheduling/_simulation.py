@@ -1,6 +1,6 @@
 """A trace, replayed on a simulated server."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,6 +27,7 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 _LEARNING = ("sjf", "trail", "sagesched")
 # A point estimate from the pooled history is the same for every request.
 _NEAREST_FOR_POINT_ESTIMATES = 32
+_REQUESTS_FOR_CAPACITY = 20_000
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def simulate(
         guard_seconds: As for `Scheduler`. Only "sagesched" has the guard.
         refresh_tokens: As for `Scheduler`. It is also the first quantum of "mlfq".
     """
-    eviction = eviction or ("recompute" if policy in ("fcfs", "sjf") else "swap")
+    eviction = eviction or usual_eviction(policy)
     for name, value, kind in [("policy", policy, Policy), ("eviction", eviction, Eviction)]:
         if value not in get_args(kind):
             raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}")
@@ -134,9 +135,16 @@ def capacity(
 ) -> float:
     """Requests per second under FCFS, when all of them wait from the start: a load of 100%."""
     trace = trace if isinstance(trace, Trace) else Trace.read(trace)
-    # Not quite at once, so that their order stays.
-    at_once = replace(trace, arrivals=(trace.arrivals - trace.arrivals.min()) * 1e-12)
+    _require_room(trace, hardware := Hardware.load(hardware))
+    # A short trace is repeated, or the half-empty server at its end would count for much.
+    repeats = min(10, -(-_REQUESTS_FOR_CAPACITY // len(trace)))
+    order = np.tile(np.argsort(trace.arrivals, kind="stable"), repeats)
+    at_once = Trace(np.zeros(len(order)), trace.input_tokens[order], trace.output_tokens[order])
     return simulate(at_once, hardware, policy="fcfs", eviction=eviction).requests_per_second
+
+
+def usual_eviction(policy: str) -> Eviction:
+    return "recompute" if policy in ("fcfs", "sjf") else "swap"
 
 
 def _require_room(trace: Trace, hardware: Hardware) -> None:

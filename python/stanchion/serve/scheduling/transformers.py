@@ -26,18 +26,23 @@ def registered(scheduler: Scheduler, *, tokenizer: Any = None) -> Iterator[str]:
     name, mapping = f"stanchion-{id(scheduler)}", batching.SCHEDULER_MAPPING
     if name in mapping:
         raise ValueError("scheduler must serve one engine at a time, and is registered already")
-    mapping[name] = partial(_Adapter, scheduler, tokenizer)  # type: ignore[assignment]
+    known: set[str] = set()
+    mapping[name] = partial(_Adapter, scheduler, tokenizer, known)  # type: ignore[assignment]
     try:
         yield name
     finally:
         del mapping[name]
+        for request_id in known:  # of an engine that failed, or was stopped
+            scheduler.cancel(request_id)
 
 
 class _Adapter(batching.FIFOScheduler):
-    def __init__(self, policy: Scheduler, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
-        self._policy, self._tokenizer = policy, tokenizer
-        self._known: set[str] = set()
+    def __init__(
+        self, policy: Scheduler, tokenizer: Any, known: set[str], *args: Any, **kwargs: Any
+    ) -> None:
+        self._policy, self._tokenizer, self._known = policy, tokenizer, known
         super().__init__(*args, **kwargs)
+        self._forget_the_departed()  # an earlier engine's
 
     def reset(self) -> None:
         super().reset()
@@ -74,12 +79,21 @@ class _Adapter(batching.FIFOScheduler):
             states, token_budget, cache_budget, admitted
         )
         self._cleanup_waiting_queue(admitted)
+        if self.starved_requests:
+            self._offer_the_parked({future.state.request_id for future in batch})
         return (None, sizes[0], 0, 0) if lacked_memory and not batch else (batch, *sizes)
 
     def add_waiting_request(self, state: Any) -> None:
         if state.request_id not in self._known:
             self._introduce(state)
         super().add_waiting_request(state)
+
+    def _offer_the_parked(self, scheduled: set[str]) -> None:
+        """The engine evicts from the end of the starved, and would spare a worse one that waits."""
+        wanted = dict.fromkeys(self.active_requests.keys() - scheduled, 0)
+        wanted |= {state.request_id: tokens for state, tokens in self.starved_requests}
+        ranked = sorted(wanted, key=self._policy.rank)
+        self.starved_requests = [(self.active_requests[key], wanted[key]) for key in ranked]
 
     def _introduce(self, state: Any) -> None:
         tokens, limit = state.initial_tokens, state.max_new_tokens

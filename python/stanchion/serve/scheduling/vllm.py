@@ -26,6 +26,7 @@ class SageSched(AsyncScheduler):  # type: ignore[misc]
         self._history = os.environ.get("STANCHION_HISTORY")
         is_saved = self._history and Path(self._history).exists()
         self._sagesched = Scheduler(LengthPredictor.load(str(self._history)) if is_saved else None)
+        self._save()  # now, to learn early that it cannot be written
 
     def add_request(self, request: Any) -> None:
         if request.request_id not in self._sagesched:
@@ -56,5 +57,8 @@ class SageSched(AsyncScheduler):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         super().shutdown()
+        self._save()
+
+    def _save(self) -> None:
         if self._history:
             self._sagesched.predictor.save(self._history)
