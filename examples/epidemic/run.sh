@@ -8,11 +8,12 @@ mkdir -p "$out" && cp "$here/peers.csv" "$out"
 for name in "${names[@]}"; do
   [ -e "$out/$name.key" ] || stanchion epidemic keygen "$name" --output "$out"
 done
-trap 'kill "${pids[@]}" 2>/dev/null' INT TERM
+trap 'kill "${pids[@]}" 2>/dev/null || true' EXIT
 for name in "${names[@]}"; do
   stanchion epidemic node "$out/peers.csv" --name "$name" --key "$out/$name.key" \
     --app "$here/digits.py:build" --faulty 1 --rounds 200 --output "$out/$name.safetensors" &
   pids+=($!)
 done
 for pid in "${pids[@]}"; do wait "$pid"; done
+trap - EXIT
 python "$here/digits.py" "$out"/*.safetensors

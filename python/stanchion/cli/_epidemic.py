@@ -1,5 +1,6 @@
 """`stanchion epidemic`."""
 
+import os
 import pkgutil
 import re
 import runpy
@@ -106,8 +107,15 @@ def node(
     found = epidemic.plan(len(members), faulty, rounds, confidence=confidence, peers=peers)
     if output.suffix != ".safetensors" or (checkpoint and checkpoint.resolve() == output.resolve()):
         raise ValueError(f"--output must be a .safetensors file of its own, got {output}")
-    output.parent.mkdir(parents=True, exist_ok=True)  # now, to learn early that it cannot be
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"--output must be a file that can be written, got {output}")
     own = _build(app, index, len(members))
+
+    def save_at_the_end(result: epidemic.Round) -> None:
+        if result.number == rounds:  # before the wait for the others, which may be cut short
+            _save_weights(own, output)
+
     results = epidemic.join(
         own,
         found,
@@ -122,9 +130,11 @@ def node(
         checkpoint=checkpoint,
         checkpoint_seconds=checkpoint_seconds,
         seed=seed,
+        on_round=save_at_the_end,
         progress=True,
     )
-    _save_weights(own, output)
+    if not results:  # the checkpoint was of the last round
+        _save_weights(own, output)
     if as_json:
         print_json({"plan": _described(found), "rounds": [asdict(result) for result in results]})
     else:
@@ -149,7 +159,10 @@ def _build(app: str, index: int, count: int) -> epidemic.Node:
     names = runpy.run_path(source) if is_file else vars(pkgutil.resolve_name(source))
     if not callable(names.get(function)):
         raise ValueError(f"{source} has no function {function}")
-    built = names[function](index, count)
+    try:
+        built = names[function](index, count)
+    except TypeError as error:
+        raise ValueError(f"{app}, called with (index, count): {error}") from None
     if not isinstance(built, epidemic.Node):
         raise ValueError(f"{app} must return a Node, got {type(built).__name__}")
     return built

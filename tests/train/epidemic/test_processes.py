@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from stanchion.train.epidemic import Plan, join, plan, simulate
 from stanchion.train.epidemic._trainer import Trainer
+from stanchion.train.epidemic._wire import agreement
 
 
 @pytest.fixture
@@ -107,16 +109,17 @@ CAUSES = {
 }
 
 
-def serve_faults(start, app, node, faults, peers):
+def serve_faults(start, app, node, rounds, faults, peers):
     trainer = Trainer(node, 0, 0)
+    layout = agreement(trainer.layout, rounds)
     pairs = (f"{fault}={peer.address}" for fault, peer in zip(faults, peers, strict=True))
-    process = start(app.with_name("faulty_peer.py"), trainer.layout.hex(), trainer.size, *pairs)
+    process = start(app.with_name("faulty_peer.py"), layout.hex(), trainer.size, *pairs)
     assert process.stdout.readline() == "ready\n"
 
 
 def test_each_bad_reply_is_named_and_changes_nothing(start, app, build, make_peers):
     node, alone, peers = build(0, noisy=False), build(0, noisy=False), make_peers(9)
-    serve_faults(start, app, node, CAUSES, peers[1:])
+    serve_faults(start, app, node, 2, CAUSES, peers[1:])
     for result in join(node, Plan(9, 4, 2, 8, 4), peers, "n0", timeout=2, patience=1):
         assert result.over_bound == 1
         for peer, cause in zip(peers[1:], CAUSES.values(), strict=True):
@@ -125,9 +128,24 @@ def test_each_bad_reply_is_named_and_changes_nothing(start, app, build, make_pee
     assert torch.equal(node.model[0].weight, alone.model[0].weight)
 
 
+def test_a_busy_peer_costs_ever_less_and_no_honest_one_is_dropped(start, app, build, make_peers):
+    nodes, peers = [build(k, noisy=False) for k in range(3)], make_peers(4)
+    serve_faults(start, app, nodes[0], 6, ["busy"], peers[3:])
+
+    def run(k):
+        return join(nodes[k], plan(4, 1, 6), peers, f"n{k}", timeout=2, patience=3, seed=0)
+
+    with ThreadPoolExecutor(3) as pool:
+        for rounds in pool.map(run, range(3)):
+            assert {name for result in rounds for name in result.failures} == {"n3"}
+            waits = [float(c.split()[-2]) for result in rounds for c in result.failures.values()]
+            assert waits[0] >= 3
+            assert len(waits) < 3 or waits[2] < 3
+
+
 def test_a_liar_moves_neither_the_weights_nor_the_round(start, app, build, make_peers):
     node, alone, peers = build(0, noisy=False), build(0, noisy=False), make_peers(3)
-    serve_faults(start, app, node, ["ahead", "nan"], peers[1:])
+    serve_faults(start, app, node, 5, ["ahead", "nan"], peers[1:])
     rounds = join(node, Plan(3, 1, 5, 2, 1), peers, "n0")
     assert [result.number for result in rounds] == [1, 2, 3, 4, 5]
     assert [*rounds[0].failures] == ["n2"]

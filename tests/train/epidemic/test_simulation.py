@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from stanchion.train.epidemic import Node, Plan, plan, simulate
-from stanchion.train.epidemic._attacks import combine_under_attack
+from stanchion.train.epidemic._attacks import ALIE_FACTORS, combine_under_attack
 from stanchion.train.epidemic._plan import draw_peers
 from stanchion.train.epidemic._rules import combine, fixed_graph
 
@@ -82,9 +82,13 @@ def test_dissensus_undoes_the_plain_mean_and_alie_finds_its_worst_factor():
     centre, spread = models[:3].mean(0), models[:3].std(0, ddof=1)
     result = combine_under_attack("alie", rows, drawn, mean)[0]
     np.testing.assert_allclose(result, centre + 10 * spread * 2 / 5)
-    # A rule that drops far rows is hurt most by a small factor.
-    result = combine_under_attack("alie", rows, drawn, partial(combine, trim=2, rule="gts"))[0]
-    assert not np.allclose(result, models[0] + (models[1:3] - models[0]).sum(0) / 5)
+    # A rule that drops far rows is hurt most by a factor that it still lets in.
+    gts = partial(combine, trim=2, rule="gts")
+    tried = [np.vstack([models[:3], centre + z * spread]) for z in ALIE_FACTORS]
+    harms = [np.linalg.norm(gts(t, np.array([[1, 2, 3, 3]])) - centre) for t in tried]
+    result = combine_under_attack("alie", rows, drawn, gts)[0]
+    assert np.linalg.norm(result - centre) == pytest.approx(max(harms))
+    assert len(set(np.round(harms, 6))) > 1
 
 
 def test_buffers_and_frozen_parameters_stay_local(build):

@@ -37,7 +37,7 @@ def run(setup: Setup) -> Outcome:
     }
     unharmed = replace(plan, nodes=nodes - faulty, faulty=0, peers=nodes - faulty - 1, trim=0)
     references = {"no faulty nodes": unharmed, "no messages": replace(unharmed, peers=0)}
-    large_plan = epidemic.plan(large, large // 10, rounds)
+    large_plan = epidemic.plan(large, large // 10, rounds // 2)
     measurements = {
         "plan": vars(plan),
         "runs": runs,

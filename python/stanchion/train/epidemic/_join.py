@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer, is_loopback, plain_address, read_peers
 from stanchion.train.epidemic._plan import Plan, draw_peers
 from stanchion.train.epidemic._rules import RobustRule, check_choice
-from stanchion.train.epidemic._wire import MOST_MODEL_BYTES
+from stanchion.train.epidemic._wire import MOST_MODEL_BYTES, agreement
 
 if TYPE_CHECKING:
     from stanchion.train.epidemic._network import Network
@@ -79,6 +80,8 @@ def join(
     _check_security(members, address, key, insecure)
 
     require_extra("cluster")
+    # A DataLoader's workers never use gRPC, which would print a line each time that they fork.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     from stanchion.train.epidemic._checkpoint import load_checkpoint, save_checkpoint
     from stanchion.train.epidemic._client import Terms
     from stanchion.train.epidemic._network import Network
@@ -89,7 +92,7 @@ def join(
     if (size := trainer.size * trainer.dtype.itemsize) > MOST_MODEL_BYTES:
         raise ValueError(f"the shared parameters must take under 2 GiB, got {size:,} bytes")
     terms = Terms(
-        trainer.layout,
+        agreement(trainer.layout, plan.rounds),
         trainer.dtype,
         trainer.size,
         plan.rounds,
@@ -101,7 +104,7 @@ def join(
         members, None if key is None else Credentials(members, index, Path(key)), terms
     )
     rounds, done, saved_at = [], 0, -math.inf
-    warned: dict[object, int] = {}
+    warned: dict[str, int] = {}
     with ExitStack() as stack:
         if checkpoint is not None:
             stack.enter_context(write_lock(Path(checkpoint)))
@@ -170,16 +173,19 @@ def _train(
                 served.append(reply[0])
                 row[:] = reply[1]
         trainer.write(ops.robust_aggregate(rows, faulty=plan.trim, rule=rule))
-        if len(served) > plan.trim:  # the latest round that some honest peer has surely reached
-            number = sorted(served)[-1 - plan.trim]
+        # The latest round that some honest peer has surely reached.
+        if (latest := sorted(served + [number] * (plan.trim + 1))[-1 - plan.trim]) > number:
+            _log.warning("round %d, skipping to round %d, where the others are", number, latest)
+            trainer.read(rows[0])
+            network.publish(number := latest, rows[0])
         yield Round(number, loss, int(len(failures) > plan.trim), failures)
 
 
-def _warn(result: Round, plan: Plan, warned: dict[object, int]) -> None:
+def _warn(result: Round, plan: Plan, warned: dict[str, int]) -> None:
     """A dead peer would fill the log, so a warning is repeated only in a round twice as late."""
-    news = {(name, cause): f"peer {name}: {cause}" for name, cause in result.failures.items()}
+    news = {name: f"peer {name}: {cause}" for name, cause in result.failures.items()}
     if result.over_bound:
-        news["", ""] = f"{len(result.failures)} pulls failed, and the plan allows for {plan.trim}"
+        news[""] = f"{len(result.failures)} pulls failed, and the plan allows for {plan.trim}"
     for topic, message in news.items():
         if result.number >= 2 * warned.get(topic, 0):
             warned[topic] = result.number

@@ -50,7 +50,10 @@ class Network:
                 return error
 
         async def pull_all() -> list[Reply]:
-            return await asyncio.gather(*map(pull_one, indices))
+            self._server.is_pulling = True
+            replies = await asyncio.gather(*map(pull_one, indices))
+            self._server.is_pulling = False
+            return replies
 
         return self._run(pull_all())
 
@@ -73,7 +76,7 @@ class Network:
     def _client(self, index: int) -> Client:
         if index not in self._clients:
             tls = self._credentials.for_peer(index) if self._credentials else None
-            self._clients[index] = Client(self._peers[index].address, tls, self._terms)
+            self._clients[index] = Client(self._peers[index], tls, self._terms)
         return self._clients[index]
 
     async def _close(self) -> None:

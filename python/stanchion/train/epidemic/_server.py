@@ -18,7 +18,7 @@ class Server:
     def __init__(self, layout: bytes) -> None:
         self._layout = layout
         self._replies: dict[int, bytes] = {}
-        self._is_done = False
+        self._is_done = self.is_pulling = False
         self._changed = asyncio.Condition()
 
     async def start(self, address: str, credentials: grpc.ServerCredentials | None) -> None:
@@ -67,7 +67,8 @@ class Server:
         if self._newest() >= max(number, 1):
             # A caller that has fallen far behind gets the newest model, and catches up.
             return self._replies.get(number, self._replies[self._newest()])
-        return _wire.HEADER.pack(number if self._is_done else _wire.BUSY, self._layout)
+        busy = _wire.WAITING if self.is_pulling else _wire.STEPPING
+        return _wire.HEADER.pack(number if self._is_done else busy, self._layout)
 
     def _newest(self) -> int:
         return max(self._replies, default=0)

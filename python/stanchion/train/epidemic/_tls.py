@@ -88,6 +88,8 @@ def _read_certificate(peer: Peer) -> tuple[x509.Certificate, str]:
             f"{path} must be a self-signed PEM certificate with a DNS name, as `stanchion epidemic "
             "keygen` writes"
         ) from None
+    if (end := certificate.not_valid_after_utc) < datetime.datetime.now(datetime.UTC):
+        raise ValueError(f"{path} expired on {end:%Y-%m-%d}")
     return certificate, label
 
 

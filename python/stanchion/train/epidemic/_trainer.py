@@ -91,7 +91,7 @@ class Trainer:
 
     def _cross_entropy(self, model: Any, batch: Any) -> torch.Tensor:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise TypeError(
+            raise ValueError(
                 f"without `loss`, a batch must be (inputs, labels), got a {type(batch).__name__}"
             )
         inputs, labels = (part.to(self._device) for part in batch)
