@@ -15,6 +15,7 @@ add_library(kernels STATIC
   cpp/aggregate/recipe.cpp
   cpp/edit/plan.cpp
   cpp/edit/solver.cpp
+  cpp/procrustes/procrustes.cpp
   cpp/runtime/isa.cpp
   cpp/runtime/thread_pool.cpp
   cpp/scheduler/gittins.cpp
@@ -28,6 +29,7 @@ set(SIMD_SOURCES
   cpp/aggregate/combine_simd.cpp
   cpp/aggregate/distances_simd.cpp
   cpp/edit/strip_simd.cpp
+  cpp/procrustes/batch_simd.cpp
   cpp/scheduler/sort_simd.cpp
   cpp/wasserstein/pair_simd.cpp)
 
@@ -54,6 +56,7 @@ if(SKBUILD)
     cpp/bindings/aggregate.cpp
     cpp/bindings/edit.cpp
     cpp/bindings/module.cpp
+    cpp/bindings/procrustes.cpp
     cpp/bindings/scheduler.cpp
     cpp/bindings/wasserstein.cpp)
   target_link_libraries(_cpu PRIVATE kernels)

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from stanchion import ops
 
-NAMES = ("wasserstein", "edit", "detector", "editor", "scheduler", "aggregate")
+NAMES = ("wasserstein", "edit", "detector", "editor", "scheduler", "aggregate", "procrustes")
 
 
 def main() -> None:

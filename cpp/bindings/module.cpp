@@ -23,6 +23,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_set", [] { return isa_name(active_isa()); });
   bindings::bind_aggregate(module);
   bindings::bind_edit(module);
+  bindings::bind_procrustes(module);
   bindings::bind_scheduler(module);
   bindings::bind_wasserstein(module);
 }

@@ -14,6 +14,9 @@ def wasserstein_plan(
 def aggregate(
     vectors: NDArray[Any], members: NDArray[np.int64], faulty: int, rule: str
 ) -> tuple[NDArray[Any], bool]: ...
+def procrustes(
+    source: NDArray[Any], target: NDArray[Any], proper: bool
+) -> tuple[NDArray[Any], bool]: ...
 def service_costs(
     input_tokens: NDArray[Any], output_tokens: NDArray[Any]
 ) -> NDArray[np.float64]: ...

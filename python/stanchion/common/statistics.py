@@ -38,6 +38,26 @@ def mean_of_runs(values: ArrayLike) -> Estimate:
     return Estimate(*(float(runs.mean() + sign * margin) for sign in (0, -1, 1)))
 
 
+def ratio_by_group(
+    values: ArrayLike, totals: ArrayLike, groups: ArrayLike, *, seed: int
+) -> Estimate:
+    """sum(values) / sum(totals), with a bootstrap over groups, whose rows may be alike."""
+    codes = np.unique(np.asarray(groups), return_inverse=True)[1]
+    sums = np.array([np.bincount(codes, np.asarray(part, float)) for part in (values, totals)])
+    rng, count = np.random.default_rng(seed), sums.shape[1]
+    draws = np.array(
+        [sums @ np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(1000)]
+    )
+    with np.errstate(all="ignore"):
+        value, ratios = sums[0].sum() / sums[1].sum(), draws[:, 0] / draws[:, 1]
+    if not np.isfinite(value):
+        return Estimate(np.nan, np.nan, np.nan)
+    low, high = np.quantile(ratios[np.isfinite(ratios)], [0.025, 0.975])
+    if low == high and value in (0, 1):  # no draw can show a miss that the sample lacks
+        return share(np.full(count, value))
+    return Estimate(float(value), float(low), float(high))
+
+
 def auroc(scores: Floats, positive: Labels) -> Estimate:
     """With DeLong's interval, on the logit scale so that it stays inside [0, 1]."""
     value, error = _mean_and_error(*_placements(scores, positive))

@@ -16,7 +16,7 @@ from stanchion.common.extras import require_extra
 from stanchion.common.stored import replace_atomically, to_json
 from stanchion.experiments._outcome import Outcome, Setup
 
-NAMES = ("hallucination", "editing", "scheduling", "epidemic")
+NAMES = ("hallucination", "editing", "scheduling", "epidemic", "embeddings")
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1
 

@@ -1,0 +1,232 @@
+"""`stanchion embeddings`."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+from stanchion.common.fields import text_of
+from stanchion.common.progress import track
+from stanchion.common.tables import read_table
+
+if TYPE_CHECKING:
+    from stanchion.serve.embeddings import Evaluation
+
+group = typer.Typer(no_args_is_help=True, help="Upgrade an embedding model, and keep the gallery.")
+
+AdapterFile = Annotated[Path, Argument(metavar="ADAPTER", help="The output of `embeddings fit`.")]
+Old = Annotated[Path, Option(help="The old model's embeddings: .npy, .safetensors or .parquet.")]
+New = Annotated[Path, Option(help="The new model's, of the same items in the same order.")]
+ModelName = Annotated[str | None, Option(help="Its name. [default: the file's `model` metadata]")]
+Force = Annotated[bool, Option("--force", help="Go on if embeddings look like another model's.")]
+Switch = Annotated[bool | None, Option(help="[default: chosen on held-out pairs]")]
+
+
+@group.command()
+def fit(
+    old: Old,
+    new: New,
+    output: Annotated[Path, Option(help="The adapter's file, in safetensors format.")],
+    old_model: ModelName = None,
+    new_model: ModelName = None,
+    center: Switch = None,
+    identity_prior: Switch = None,
+    whiten: Switch = None,
+    residual: Annotated[
+        Literal["auto", "none", "ridge", "mlp"], Option(help="A correction to the rotation.")
+    ] = "auto",
+    seed: Annotated[int, Option(help="Decides which pairs are held out.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Learn the map from the new model's space into the old one's."""
+    from stanchion.serve.embeddings import Adapter
+    from stanchion.serve.embeddings._files import open_embeddings
+
+    olds, news = open_embeddings(old), open_embeddings(new)
+    if old.samefile(new):
+        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
+    _require_apart(output, old, new)
+    for flag, name, own, other in [("old", old_model, olds, news), ("new", new_model, news, olds)]:
+        if name and own.model and name != own.model:
+            hint = ". Were --old and --new swapped?" * (name == other.model)
+            raise ValueError(f"--{flag}-model is {name}, but {own.path} says {own.model}{hint}")
+    switches = {"center": center, "identity_prior": identity_prior, "whiten": whiten}
+    options: dict[str, Any] = {name: "auto" if on is None else on for name, on in switches.items()}
+    adapter = Adapter(
+        residual=None if residual == "none" else residual,
+        old_model=old_model or olds.model,
+        new_model=new_model or news.model,
+        seed=seed,
+        progress=True,
+        **options,
+    )
+    adapter.fit(news.rows, olds.rows).save(output)
+    rigidity = adapter.rigidity_
+    needed = adapter.pairs_needed() if rigidity else None
+    if as_json:
+        answers = {
+            "rigidity": rigidity and asdict(rigidity),
+            "pairs_needed": needed and asdict(needed),
+        }
+        print_json({"choice": adapter.choice_, "trials": adapter.trials_, **answers})
+        return
+    if rigidity and needed:
+        score = "Held-out reciprocal rank"
+        table = new_table("Map", score, numeric=(score,))
+        for name, value in adapter.trials_.items():
+            table.add_row(name, f"{value:.3f}")
+        console().print(table)
+        bound = "there is no bound" if needed.bound is None else f"the bound is {needed.bound:,}"
+        cosine = "{value:.3f} ({low:.3f} to {high:.3f})".format(**asdict(rigidity.cosine))
+        print(
+            f"\nA plain rotation reaches a cosine of {cosine}, and a free linear map "
+            f"{rigidity.linear_gain:+.3f}.\nFor an excess squared error of 0.01, it needs about "
+            f"{needed.estimate:,} pairs ({bound}); it had {len(olds.rows):,}."
+        )
+    print(
+        f"Chose: {adapter.choice_}.\nWrote {printable(output)}, which turns queries like "
+        f"{printable(new)} into ones like {printable(old)}."
+    )
+
+
+@group.command()
+def apply(
+    adapter_file: AdapterFile,
+    queries: Annotated[Path, Argument(help="The new model's embeddings.")],
+    output: Annotated[Path, Option(help="For them in the old space, in any of the formats.")],
+    old_model: Annotated[str | None, Option(help="The name of the gallery's model.")] = None,
+    new_model: ModelName = None,
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Map a file of new embeddings into the old space."""
+    from stanchion.serve.embeddings import _files, _vectors
+
+    _files.suffix_of(output)
+    source = _files.open_embeddings(queries)
+    _require_apart(output, adapter_file, queries)
+    adapter = _load(adapter_file, (old_model, None), (new_model, source.model))
+    with _strict(force):
+        rows = adapter._checked(source.rows)
+    fitted, spans = (
+        adapter._fitted.choice.map,
+        list(_vectors.spans(len(rows), max(adapter._widths))),
+    )
+    todo = track(spans, "Mapping", total=len(spans), unit="block", progress=len(spans) > 1)
+    blocks = (fitted(_vectors.unit_rows(str(queries), rows, span)) for span in todo)
+    _files.write_embeddings(output, blocks, adapter._widths[1], source, adapter.old_model)
+    if as_json:
+        print_json({"rows": len(rows), "columns": adapter._widths[1], "output": output})
+    else:
+        print(f"Wrote {len(rows):,} rows to {printable(output)}.")
+
+
+@group.command()
+def evaluate(
+    adapter_file: AdapterFile,
+    old: Old,
+    new: New,
+    labels: Annotated[
+        Path | None, Option(help="A table with each query's `label`. [default: the old best match]")
+    ] = None,
+    gallery: Annotated[
+        Path | None, Option(help="Old embeddings to search. [default: the other queries]")
+    ] = None,
+    gallery_labels: Annotated[Path | None, Option(help="A table like --labels.")] = None,
+    k: Annotated[int, Option(help="For recall@k.")] = 10,
+    far: Annotated[float, Option(help="The share of impostors that may be accepted.")] = 1e-3,
+    threshold: Annotated[float | None, Option(help="Today's, in place of --far.")] = None,
+    force: Force = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure what the switch would keep, on queries that the adapter has not seen."""
+    from stanchion.serve import embeddings
+    from stanchion.serve.embeddings._files import open_embeddings
+
+    olds, news = open_embeddings(old), open_embeddings(new)
+    searched = open_embeddings(gallery) if gallery else olds
+    adapter = _load(adapter_file, (None, olds.model), (None, news.model))
+    _load(adapter_file, (None, searched.model), (None, None))
+    with _strict(force):
+        result = embeddings.evaluate(
+            adapter,
+            news.rows,
+            olds.rows,
+            labels=_read_labels(labels) if labels else None,
+            gallery=searched.rows if gallery else None,
+            gallery_labels=_read_labels(gallery_labels) if gallery_labels else None,
+            k=k,
+            far=far,
+            threshold=threshold,
+        )
+    if as_json:
+        print_json(asdict(result))
+    else:
+        _print_evaluation(result)
+
+
+def _load(path: Path, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
+    """Each side has a name from a flag, and one from a file, which an unnamed adapter ignores."""
+    from stanchion.serve.embeddings import Adapter
+
+    saved = Adapter.load(path, old_model=old[0], new_model=new[0])
+    return Adapter.load(
+        path, old_model=saved.old_model and old[1], new_model=saved.new_model and new[1]
+    )
+
+
+@contextmanager
+def _strict(force: bool) -> Iterator[None]:
+    from stanchion.serve.embeddings import MismatchWarning
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("default" if force else "error", MismatchWarning)
+        try:
+            yield
+        except MismatchWarning as warning:
+            raise ValueError(f"{warning} (--force goes on)") from None
+
+
+def _require_apart(output: Path, *inputs: Path) -> None:
+    if output.is_dir() or (output.exists() and any(map(output.samefile, inputs))):
+        raise ValueError(f"--output must be a file other than the inputs, got {output}")
+
+
+def _read_labels(path: Path) -> list[str]:
+    labels = []
+    for place, row in read_table(path, ["label"]):
+        try:
+            if not (label := text_of(row, "label")):
+                raise ValueError("label is missing")
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}, {place}: {error}") from None
+        labels.append(label)
+    return labels
+
+
+def _print_evaluation(result: "Evaluation") -> None:
+    def share(estimate: Any) -> str:
+        return (
+            "{value:.1%} ({low:.1%} to {high:.1%})".format(**asdict(estimate)) if estimate else ""
+        )
+
+    headers = ("Rank-1", f"Recall@{result.k}", f"TAR at FAR {result.far:.2g}", "Threshold")
+    table = new_table("Queries", *headers, numeric=headers)
+    for kind in ("old", "adapted", "unadapted"):
+        if row := getattr(result, kind):
+            table.add_row(
+                kind, *map(share, (row.rank1, row.recall, row.tar)), f"{row.threshold:.3f}"
+            )
+    console().print(table)
+    if result.old.tar is None:
+        print("\nWithout labels, the old model's best match counts as the right one.", end="")
+    print(
+        f"\nOn {result.queries:,} queries, the adapter keeps {share(result.recovery)} of Rank-1. "
+        f"{result.certified:.1%} of the matches are certified."
+    )

@@ -1,0 +1,259 @@
+"""The adapter, as a scikit-learn transformer."""
+
+import itertools
+import math
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from stanchion._options import check_integer, check_number
+from stanchion.serve.embeddings._diagnosis import ROWS_TO_INSPECT, MismatchWarning
+from stanchion.serve.embeddings._fit import Fit
+from stanchion.serve.embeddings._maps import Recipe
+from stanchion.serve.embeddings._pairs import FEWEST_TO_HOLD_OUT, Pairs
+from stanchion.serve.embeddings._rigidity import PairsNeeded, Rigidity, count_pairs
+from stanchion.serve.embeddings._search import margins, nearest
+from stanchion.serve.embeddings._vectors import Vectors, as_pairs, as_rows, spans, unit_rows
+
+Switch = bool | Literal["auto"]
+_RIDGES = (10.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Each query's best row of the gallery, with its cosine.
+
+    Attributes:
+        margins: How far the adapted query could move before another row would win.
+        radius: How far an adapted query lies from the old model's, at most, at the confidence.
+        certified: Where the margin is above the radius, so the old model would find the same row.
+    """
+
+    rows: NDArray[np.int64]
+    scores: Vectors
+    margins: Vectors
+    radius: float
+    certified: NDArray[np.bool_]
+
+
+class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc,call-arg]
+    """Maps a new model's embeddings into an old model's space. Similarity is the cosine.
+
+    Options left at "auto" are chosen on held-out pairs. If all are, "no adapter" competes too.
+
+    Args:
+        center: Rotate about the means.
+        identity_prior: Lean toward changing nothing. For related models of equal width.
+        whiten: Even out both spaces' variances before rotating.
+        residual: A correction to the rotation: "ridge", "mlp" or None.
+        old_model: A name for it, which is saved and checked on loading. So is `new_model`.
+
+    Example:
+        >>> new = [[1, 0], [0, 1], [3, 4]]
+        >>> old = [[0, 1], [1, 0], [4, 3]]
+        >>> print(Adapter().fit(new, old).transform([[8, 6]]).round(3))
+        [[0.6 0.8]]
+    """
+
+    def __init__(
+        self,
+        *,
+        center: Switch = "auto",
+        identity_prior: Switch = "auto",
+        whiten: Switch = "auto",
+        residual: Literal["auto", "ridge", "mlp"] | None = "auto",
+        old_model: str | None = None,
+        new_model: str | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        self.center, self.identity_prior = center, identity_prior
+        self.whiten, self.residual = whiten, residual
+        self.old_model, self.new_model = old_model, new_model
+        self.seed, self.progress = seed, progress
+
+    def fit(self, new: Any, old: Any) -> Self:
+        """Row i of both must embed the same item. Mapped files are read a block at a time."""
+        pairs = self._read(new, old, None)
+        self._fit: Fit | None = self._solve(pairs)
+        self._pairs: Pairs | None = pairs
+        return self
+
+    def partial_fit(self, new: Any, old: Any) -> Self:
+        """Adds pairs. The map is solved when it is next used, and is that of one `fit` on all."""
+        if self.__sklearn_is_fitted__() and self._pairs is None:
+            raise ValueError("a loaded adapter has no pairs to add to; call fit on all of them")
+        self._pairs, self._fit = self._read(new, old, getattr(self, "_pairs", None)), None
+        return self
+
+    def transform(self, new: Any) -> NDArray[np.float32]:
+        """Unit vectors in the old space. It warns if they look like another model's."""
+        rows, fitted = self._checked(new), self._fitted.choice.map
+        result = np.empty((len(rows), len(fitted.offset)), np.float32)
+        for span in spans(len(rows), max(fitted.matrix.shape)):
+            result[span] = fitted(unit_rows("new", rows, span))
+        return result
+
+    @property
+    def choice_(self) -> str:
+        return self._fitted.choice.name
+
+    @property
+    def trials_(self) -> dict[str, float]:
+        """For each candidate, the held-out mean reciprocal rank of the old model's best match."""
+        return dict(self._fitted.choice.trials)
+
+    @property
+    def rigidity_(self) -> Rigidity | None:
+        """None with under 30 distinct pairs, of which none are held out."""
+        return self._fitted.rigidity
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._fitted.choice.map.matrix)
+
+    def pairs_needed(self, *, excess: float = 0.01, confidence: float = 0.95) -> PairsNeeded:
+        """For a rotation whose own error adds at most `excess` to a query's squared distance."""
+        if self.rigidity_ is None:
+            raise ValueError(f"this needs a fit on {FEWEST_TO_HOLD_OUT} distinct pairs or more")
+        excess = check_number("excess", excess, "(0, 4]")
+        confidence = check_number("confidence", confidence, "(0, 1)")
+        return count_pairs(self.rigidity_, self._widths, excess, confidence)
+
+    def certify(self, new: Any, gallery: Any, *, confidence: float = 0.95) -> Matches:
+        """Searches the old model's `gallery`, and says which matches that model would share.
+
+        Of queries like the pairs, at most 1 − `confidence` are both certified and differ.
+        """
+        queries, rows = self.transform(new), self._checked_old("gallery", gallery)
+        radius, (found, scores) = self._radius(confidence), nearest(queries, rows, 1)
+        room = margins(queries, rows, found[:, 0])
+        return Matches(found[:, 0], scores[:, 0], room, radius, room > radius)
+
+    def to_matrix(self) -> tuple[Vectors, Vectors]:
+        """W and b: a new embedding q, at unit length, maps to the direction of `q @ W + b`."""
+        if (fitted := self._fitted.choice.map).hidden is not None:
+            raise ValueError('an MLP is no matrix; fit with residual="ridge" or None')
+        return fitted.matrix.copy(), fitted.offset.copy()
+
+    def to_faiss(self, index: Any) -> Any:
+        """A faiss index that takes new embeddings, and searches `index`, which holds old ones."""
+        faiss: Any = import_module("faiss")  # which whoever has an index has installed
+
+        matrix, offset = self.to_matrix()
+        if index.d != len(offset):
+            raise ValueError(f"index must have the old model's width, {len(offset)}, got {index.d}")
+        linear = faiss.LinearTransform(*matrix.shape, True)
+        faiss.copy_array_to_vector(matrix.T.ravel(), linear.A)
+        faiss.copy_array_to_vector(offset, linear.b)
+        linear.is_trained = True
+        adapted = faiss.IndexPreTransform(faiss.NormalizationTransform(index.d), index)
+        adapted.prepend_transform(linear)
+        adapted.prepend_transform(faiss.NormalizationTransform(len(matrix)))
+        return adapted
+
+    def save(self, path: str | Path) -> None:
+        self._fitted.save(path, self.get_params() | {"progress": False})
+
+    @classmethod
+    def load(
+        cls, path: str | Path, *, old_model: str | None = None, new_model: str | None = None
+    ) -> Self:
+        """Name the models that you run, and an adapter that was made for others is refused."""
+        fit, options = Fit.load(path)
+        for side, other, name in [("old", "new", old_model), ("new", "old", new_model)]:
+            if name is not None and name != (saved := options[f"{side}_model"]):
+                hint = ". Were old and new swapped?" * (name == options[f"{other}_model"])
+                made_for = f"the {side} model {saved}" if saved else f"an unnamed {side} model"
+                raise ValueError(f"{path} was made for {made_for}, not for {name}{hint}")
+        adapter = cls(**options)
+        adapter._fit, adapter._pairs = fit, None
+        return adapter
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_pairs")
+
+    @property
+    def _fitted(self) -> Fit:
+        check_is_fitted(self)
+        if self._fit is None:
+            assert self._pairs is not None
+            self._fit = self._solve(self._pairs)
+        return self._fit
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        return self.n_features_in_, len(self._fitted.choice.map.offset)
+
+    def _radius(self, confidence: float) -> float:
+        shifts = self._fitted.choice.shifts
+        rank = math.ceil(check_number("confidence", confidence, "(0, 1)") * (len(shifts) + 1))
+        return float(shifts[rank - 1]) if rank <= len(shifts) else math.inf
+
+    def _checked(self, new: Any) -> NDArray[Any]:
+        rows = self._with_width("new", new, *self._widths)
+        spread = slice(None, None, max(1, len(rows) // ROWS_TO_INSPECT))
+        if cause := self._fitted.signature.mismatch(unit_rows("new", rows, spread)):
+            message = f"these should be the new model's embeddings, but {cause}"
+            warnings.warn(message, MismatchWarning, stacklevel=3)
+        return rows
+
+    def _checked_old(self, name: str, old: Any) -> NDArray[Any]:
+        return self._with_width(name, old, *self._widths[::-1])
+
+    @staticmethod
+    def _with_width(name: str, value: Any, width: int, other_width: int) -> NDArray[Any]:
+        rows = as_rows(name, value)
+        if (found := rows.shape[1]) != width:
+            hint = ", as the other model's do. Were old and new swapped?" * (found == other_width)
+            raise ValueError(f"rows of {name} must have {width:,} columns, got {found:,}{hint}")
+        return rows
+
+    def _read(self, new: Any, old: Any, earlier: Pairs | None) -> Pairs:
+        new, old = as_pairs(new, old)
+        widths = earlier.moments.xy.shape if earlier else (new.shape[1], old.shape[1])
+        self._with_width("new", new, *widths)
+        self._with_width("old", old, *widths[::-1])
+        self._recipes(widths[0] == widths[1])  # to refuse bad options before the long read
+        return Pairs.read(new, old, earlier, check_integer("seed", self.seed, 0), self.progress)
+
+    def _solve(self, pairs: Pairs) -> Fit:
+        is_square = pairs.new.shape == pairs.old.shape
+        is_free = {self.center, self.identity_prior, self.whiten, self.residual} == {"auto"}
+        return Fit.of(
+            pairs,
+            self._recipes(is_square),
+            try_mlp=self.residual == "auto",
+            try_nothing=is_square and is_free,
+            seed=self.seed,
+        )
+
+    def _recipes(self, is_square: bool) -> list[Recipe]:
+        choices = []
+        for name in ("center", "identity_prior", "whiten"):
+            if (value := getattr(self, name)) not in ("auto", False, True):
+                raise ValueError(f'{name} must be True, False or "auto", got {value!r}')
+            choices.append([False, True] if value == "auto" else [bool(value)])
+        if not is_square:
+            if choices[1] == [True]:
+                raise ValueError("identity_prior needs models of equal width")
+            choices[1] = [False]
+        ridges = {"auto": (None, *_RIDGES), "ridge": _RIDGES, "mlp": (None,), None: (None,)}
+        if self.residual not in tuple(ridges):
+            raise ValueError(
+                f'residual must be "auto", "ridge", "mlp" or None, got {self.residual!r}'
+            )
+        return [
+            Recipe(center, prior, whiten, ridge, self.residual == "mlp")
+            for ridge in ridges[self.residual]
+            for whiten, prior, center in itertools.product(*choices[::-1])
+            # A ridge residual would undo the whitening.
+            if not (whiten and ridge and len(choices[2]) > 1)
+        ]

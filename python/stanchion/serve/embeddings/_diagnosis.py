@@ -1,0 +1,93 @@
+"""Signs that embeddings are not what they are taken for."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from stanchion.serve.embeddings._maps import Map
+from stanchion.serve.embeddings._pairs import Pairs
+from stanchion.serve.embeddings._vectors import Vectors, rescaled
+
+ROWS_TO_INSPECT = 500
+_FEWEST_ROWS, _DIRECTIONS = 20, 16
+
+
+class MismatchWarning(UserWarning):
+    """Embeddings look as if another model had made them, or as if some were paired wrongly."""
+
+
+def require_related(new: Vectors, old: Vectors) -> None:
+    """Any two models agree somewhat on which items are alike. Shuffled rows do not."""
+    count = min(len(new), ROWS_TO_INSPECT)
+    if count < _FEWEST_ROWS:
+        return
+    centred = (rescaled(rows[:count] - rows[:count].mean(0)) for rows in (new, old))
+    a, b = ((rows @ rows.T)[np.triu_indices(count, 1)] for rows in centred)
+    if min(a.std(), b.std()) < 1e-6:  # all are equally alike
+        return
+    if (agreement := np.corrcoef(a, b)[0, 1]) < 4 / len(a) ** 0.5:
+        raise ValueError(
+            "the pairs look shuffled: the two models' similarities between items have a "
+            f"correlation of {agreement:.2f}. Row i of new and of old must embed one item"
+        )
+
+
+def warn_if_partly_shuffled(pairs: Pairs, fitted: Map) -> None:
+    """Half of wrong pairs are less alike than two random items."""
+    if (count := pairs.held_out) >= _FEWEST_ROWS:
+        scores = fitted(pairs.new[:count]) @ pairs.old[:count].T
+        unlike = np.sum(scores.diagonal() < np.median(scores, axis=1))
+        if unlike >= max(4, 0.04 * count):
+            warnings.warn(
+                f"about {min(1, 2 * unlike / count):.0%} of the pairs look shuffled, or the models "
+                "have little in common",
+                MismatchWarning,
+                stacklevel=4,
+            )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Each model's leading directions, and the mean share of an embedding that lies in them."""
+
+    new_directions: Vectors
+    old_directions: Vectors
+    shares: Vectors  # of new and old rows, in the new directions less the old; then new in new
+
+    @classmethod
+    def of(cls, pairs: Pairs) -> Self:
+        training, count = pairs.training_moments(), pairs.held_out
+        new, old = (
+            np.linalg.eigh(moment)[1][:, -min(_DIRECTIONS, max(1, len(moment) // 4)) :].astype("f4")
+            for moment in (training.xx, training.yy)
+        )
+        shares = np.zeros(3, np.float32)
+        if count >= _FEWEST_ROWS:
+            shares[2] = _shares(pairs.new[:count], new).mean()
+            if len(new) == len(old):
+                a, b = (
+                    _shares(r[:count], new) - _shares(r[:count], old)
+                    for r in (pairs.new, pairs.old)
+                )
+                if np.quantile(a, 0.2) > np.quantile(b, 0.8) + 1e-3:  # the two can be told apart
+                    shares[:2] = a.mean(), b.mean()
+        return cls(new, old, shares)
+
+    def mismatch(self, rows: Vectors) -> str | None:
+        if len(rows) < _FEWEST_ROWS:
+            return None
+        as_new, as_old, usual = self.shares
+        share = _shares(rows, self.new_directions).mean()
+        lead = share - _shares(rows, self.old_directions).mean() if as_new > as_old else None
+        if lead is not None and lead < 0.6 * as_old + 0.4 * as_new:
+            return "they look like the old model's embeddings. Were old and new swapped?"
+        by_chance = self.new_directions.shape[1] / len(self.new_directions)
+        if usual > 3 * by_chance and share < 1.5 * by_chance:
+            return "they look like neither model's embeddings"
+        return None
+
+
+def _shares(rows: Vectors, directions: Vectors) -> Vectors:
+    return np.asarray(np.square(rows @ directions).sum(1))

@@ -1,0 +1,165 @@
+"""Embeddings in .npy, safetensors and Parquet files, which may be larger than memory."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import safetensors
+from numpy.typing import NDArray
+
+from stanchion.common.fields import plain_name
+from stanchion.common.stored import replace_atomically
+from stanchion.serve.embeddings._vectors import as_rows, spans
+
+_SUFFIXES = (".npy", ".safetensors", ".parquet")
+_USUAL_NAMES = ("embedding", "embeddings", "vector", "vectors")
+_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I8": "i1"}
+_PARQUET_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    rows: NDArray[Any]
+    model: str | None = None  # from the metadata
+    column: str | None = None  # of a Parquet file
+
+
+def suffix_of(path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}")
+    return path.suffix.lower()
+
+
+def open_embeddings(path: Path) -> Stored:
+    read = dict(zip(_SUFFIXES, (_from_npy, _from_safetensors, _from_parquet), strict=True))
+    suffix = suffix_of(path)
+    path.open("rb").close()  # for an error that names the file
+    try:
+        stored = read[suffix](path)
+        as_rows("it", stored.rows)
+    except (safetensors.SafetensorError, pa.ArrowException, EOFError, OSError) as error:
+        raise ValueError(f"{path}: the file is damaged or is not {suffix}: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return stored
+
+
+def write_embeddings(
+    path: Path, blocks: Iterable[NDArray[np.float32]], width: int, source: Stored, model: str | None
+) -> None:
+    """One row for each of `source`. From Parquet to Parquet, the other columns are kept."""
+    shape, metadata = (len(source.rows), width), {"model": model} if model else {}
+    with replace_atomically(path) as file:
+        if suffix_of(path) == ".parquet":
+            _to_parquet(file, blocks, source, metadata)
+            return
+        if suffix_of(path) == ".npy":
+            layout = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, layout)
+        else:
+            tensor = {"dtype": "F32", "shape": shape, "data_offsets": [0, 4 * shape[0] * width]}
+            header = json.dumps({"__metadata__": metadata, "embeddings": tensor}).encode()
+            header += b" " * (-len(header) % 8)
+            file.write(len(header).to_bytes(8, "little") + header)
+        for block in blocks:
+            file.write(block.astype("<f4").tobytes())
+
+
+def _from_npy(path: Path) -> Stored:
+    try:
+        return Stored(path, np.lib.format.open_memmap(path, "r"))
+    except ValueError as error:
+        raise ValueError(f"the file is damaged or is no .npy of numbers: {error}") from None
+
+
+def _from_safetensors(path: Path) -> Stored:
+    with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+        model = (checked.metadata() or {}).get("model")
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    matrices = [name for name, entry in header.items() if len(entry.get("shape", ())) == 2]
+    entry = header[_only(matrices, "matrix")]
+    if entry["dtype"] not in _TYPES:
+        raise ValueError(f"the type must be one of {', '.join(_TYPES)}, got {entry['dtype']}")
+    start = 8 + size + entry["data_offsets"][0]
+    rows: NDArray[Any] = np.memmap(path, _TYPES[entry["dtype"]], "r", start, tuple(entry["shape"]))
+    if entry["dtype"] == "BF16":  # the upper half of a float32, which NumPy has no type for
+        halves = rows
+        rows = _spooled((halves[s].astype(np.uint32) << 16).view("f4") for s in spans(*rows.shape))
+    return Stored(path, rows, model)
+
+
+def _from_parquet(path: Path) -> Stored:
+    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
+    schema = file.schema_arrow
+    lists = [field.name for field in schema if _holds_numbers(field.type)]
+    column = _only(lists, "column with lists of numbers")
+
+    def blocks() -> Iterator[NDArray[Any]]:
+        done, width = 0, None
+        for batch in file.iter_batches(_PARQUET_ROWS, columns=[column]):
+            lengths = pc.list_value_length(batch[0]).fill_null(0).to_numpy()
+            width = width or max(lengths[0], 1)
+            if len(odd := np.flatnonzero(lengths != width)):
+                raise ValueError(
+                    f"row {done + odd[0]}, counting from 0, has {lengths[odd[0]]} numbers"
+                    + f", and the first has {width}" * bool(done + odd[0])
+                )
+            yield batch[0].flatten().to_numpy(zero_copy_only=False).reshape(-1, width)
+            done += len(batch)
+
+    model = (schema.metadata or {}).get(b"model")
+    return Stored(path, _spooled(blocks()), model and model.decode(), column)
+
+
+def _holds_numbers(kind: Any) -> bool:
+    item = getattr(kind, "value_type", None) if pa.types.is_nested(kind) else None
+    return item is not None and (pa.types.is_floating(item) or pa.types.is_integer(item))
+
+
+def _only(names: list[str], what: str) -> str:
+    usual = [name for name in names if plain_name(name) in _USUAL_NAMES]
+    if len(usual or names) != 1:
+        raise ValueError(
+            f"there must be one {what}, or one named 'embedding'; got {', '.join(names) or 'none'}"
+        )
+    return (usual or names)[0]
+
+
+def _spooled(blocks: Iterable[NDArray[Any]]) -> NDArray[np.float32]:
+    """As a mapped temporary file."""
+    with tempfile.TemporaryFile() as file:
+        width = 0
+        for block in blocks:
+            width = block.shape[1]
+            file.write(block.astype(np.float32).tobytes())
+        if not file.tell():
+            raise ValueError("there are no rows")
+        file.flush()
+        return np.memmap(file, np.float32, "r").reshape(-1, width)
+
+
+def _to_parquet(
+    file: IO[bytes], blocks: Iterable[NDArray[np.float32]], source: Stored, metadata: dict[str, str]
+) -> None:
+    # A table of the other columns: small beside the embeddings, and so read whole.
+    names = [] if source.column is None else pq.read_schema(source.path).names
+    kept = [name for name in names if name != source.column]
+    others, writer, done = pq.read_table(source.path, columns=kept) if kept else None, None, 0
+    for block in blocks:
+        values = pa.FixedSizeListArray.from_arrays(block.ravel(), block.shape[1])
+        columns = {name: others[name].slice(done, len(block)) for name in kept} if others else {}
+        table = pa.table(columns | {source.column or "embedding": values}, metadata=metadata)
+        writer = writer or pq.ParquetWriter(file, table.schema)
+        writer.write_table(table)
+        done += len(block)
+    if writer is not None:
+        writer.close()

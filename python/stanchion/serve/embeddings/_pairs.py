@@ -1,0 +1,94 @@
+"""All that a fit needs of its pairs, in bounded memory: their moments, and a sample."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion.common.progress import track
+from stanchion.serve.embeddings._vectors import Vectors, spans, unit_rows
+
+FEWEST_TO_HOLD_OUT = 30
+_MOST_HELD_OUT, _MOST_SAMPLED = 2000, 10_000
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over the pairs of a new embedding x and an old one y."""
+
+    count: int
+    x: Vectors
+    y: Vectors
+    xx: Vectors
+    xy: Vectors
+    yy: Vectors
+
+    @classmethod
+    def of(cls, x: Vectors, y: Vectors) -> Self:
+        sums = x.sum(0, np.float64), y.sum(0, np.float64), x.T @ x, x.T @ y, y.T @ y
+        return cls(len(x), *(np.asarray(total, np.float64) for total in sums))
+
+    def plus(self, other: Self, sign: int = 1) -> Self:
+        names = [field.name for field in fields(self)]
+        return type(self)(*(getattr(self, name) + sign * getattr(other, name) for name in names))
+
+    def centred(self) -> Self:
+        x, y, n = self.x, self.y, self.count
+        shares = np.outer(x, x / n), np.outer(x, y / n), np.outer(y, y / n)
+        return self.plus(type(self)(0, x, y, *shares), -1)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The sample has the pairs with the lowest hashes, whatever their order and their chunks."""
+
+    moments: Moments
+    hashes: NDArray[np.uint64]  # of the sample, rising
+    copies: NDArray[np.int64]  # how often each was seen
+    new: Vectors
+    old: Vectors
+
+    @classmethod
+    def read(
+        cls, new: NDArray[Any], old: NDArray[Any], earlier: Self | None, seed: int, progress: bool
+    ) -> Self:
+        widths = new.shape[1], old.shape[1]
+        factors: Any = np.random.default_rng(seed).integers(2**64, size=sum(widths), dtype="u8") | 1
+        pairs, blocks = earlier, list(spans(len(new), max(widths)))
+        for span in track(blocks, "Reading", total=len(blocks), unit="block", progress=progress):
+            x, y = unit_rows("new", new, span), unit_rows("old", old, span)
+            hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
+            moments = Moments.of(x, y)
+            parts: list[Any] = [hashes, np.ones(len(x), np.int64), x, y]
+            if pairs is not None:
+                moments = pairs.moments.plus(moments)
+                is_full = len(pairs.hashes) == _MOST_SAMPLED
+                wanted = hashes <= pairs.hashes[-1] if is_full else slice(None)
+                kept = pairs.hashes, pairs.copies, pairs.new, pairs.old
+                parts = [np.concatenate([a, b[wanted]]) for a, b in zip(kept, parts, strict=True)]
+            _, first, group = np.unique(parts[0], return_index=True, return_inverse=True)
+            first, copies = first[:_MOST_SAMPLED], np.bincount(group, parts[1])[:_MOST_SAMPLED]
+            pairs = cls(
+                moments, parts[0][first], copies.astype(np.int64), parts[2][first], parts[3][first]
+            )
+        assert pairs is not None  # `as_rows` refuses an empty input
+        return pairs
+
+    @property
+    def held_out(self) -> int:
+        """So many of the sample, from its start."""
+        count = len(self.hashes)
+        return min(count // 5, _MOST_HELD_OUT) if count >= FEWEST_TO_HOLD_OUT else 0
+
+    def training_moments(self) -> Moments:
+        """Without the held-out pairs, or any copy of them."""
+        copies = self.copies[: self.held_out, None]
+        x, y = (rows[: self.held_out].astype(np.float64) for rows in (self.new, self.old))
+        cx, cy = copies * x, copies * y
+        held = Moments(int(copies.sum()), cx.sum(0), cy.sum(0), cx.T @ x, cx.T @ y, cy.T @ y)
+        return self.moments.plus(held, -1)
+
+
+def _hashes(rows: Vectors, factors: NDArray[np.uint64]) -> Any:
+    return np.einsum("ij,j->i", rows.view(np.uint32), factors)

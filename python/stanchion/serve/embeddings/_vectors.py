@@ -1,0 +1,64 @@
+"""Embeddings, read a block at a time and scaled to unit length."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion.ops._arrays import as_floats
+
+Vectors = NDArray[np.floating[Any]]
+
+MOST_COLUMNS = 8192
+_BLOCK_VALUES = 2**22
+
+
+def as_rows(name: str, value: Any) -> NDArray[Any]:
+    """An array of any type stays as it is, so that a mapped file is not read yet."""
+    is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    rows: NDArray[Any] = (
+        value if is_plain and not np.ma.is_masked(value) else as_floats(name, value)
+    )
+    if rows.ndim != 2 or not len(rows) or not 1 <= rows.shape[1] <= MOST_COLUMNS:
+        raise ValueError(
+            f"{name} must have a row per item, and 1 to {MOST_COLUMNS:,} columns; "
+            f"got shape {rows.shape}"
+        )
+    return np.asarray(rows)
+
+
+def as_pairs(new: Any, old: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    new, old = as_rows("new", new), as_rows("old", old)
+    if len(new) != len(old):
+        raise ValueError(
+            "new and old must embed the same items in the same order, but new has "
+            f"{len(new):,} rows and old has {len(old):,}"
+        )
+    return new, old
+
+
+def spans(count: int, width: int) -> Iterator[slice]:
+    """Of rows, so that a block with this many columns stays small."""
+    step = max(1, _BLOCK_VALUES // width)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArray[np.float32]:
+    block = as_floats(name, rows[chosen])
+    with np.errstate(all="ignore"):
+        squares = np.einsum("ij,ij->i", block, block)
+    if not ((squares > 1e-30) & (squares < 1e30)).all():
+        largest = np.abs(block).max(1)
+        if len(bad := np.flatnonzero(~np.isfinite(largest) | (largest == 0))):
+            fault = "is all zeros" if largest[bad[0]] == 0 else "holds NaN or infinity"
+            number = np.arange(len(rows))[chosen][bad[0]]
+            raise ValueError(f"row {number} of {name}, counting from 0, {fault}")
+        block = block / largest[:, None]
+        squares = np.einsum("ij,ij->i", block, block)
+    return np.asarray(block / np.sqrt(squares)[:, None], np.float32)
+
+
+def rescaled(rows: Vectors) -> Vectors:
+    """To unit length. A zero row stays zero."""
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
