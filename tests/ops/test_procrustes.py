@@ -11,7 +11,7 @@ TOLERANCE = {np.float32: 3e-6, np.float64: 1e-13}
 BACKENDS = ["cpu", "reference"]
 # Rows and the two widths: Jacobi's sizes, and then LAPACK's.
 SHAPES = [(1, 1, 1), (5, 1, 4), (2, 3, 3), (13, 3, 2), (9, 7, 7), (64, 16, 16), (3, 9, 32)]
-SHAPES += [(40, 32, 32), (20, 33, 33), (5000, 70, 40), (50, 2, 40), (1025, 3, 3)]
+SHAPES += [(40, 32, 32), (20, 33, 33), (5000, 70, 40), (50, 2, 40), (17_000, 3, 3)]
 
 
 def assert_optimal(source, target, maps, proper=False):
@@ -99,6 +99,17 @@ def test_huge_and_tiny_values_change_nothing(dtype, power, width, backend):
     scales = np.exp2([power, 0, -power]).astype(dtype)[:, None, None]
     maps = ops.procrustes(source * scales, target * scales, backend=backend)
     np.testing.assert_allclose(maps, [ops.procrustes(source, target)] * 3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1000, 3), (40_000, 3), (3000, 40)])
+def test_float32_points_far_from_the_origin(rows, width):
+    rng = np.random.default_rng(4)
+    source, turn = (
+        rng.normal(size=(rows, width)) + 1000,
+        np.linalg.qr(rng.normal(size=(width, width)))[0],
+    )
+    found = ops.procrustes(source.astype(np.float32), (source @ turn).astype(np.float32))
+    np.testing.assert_allclose(found, turn, atol=1e-4)
 
 
 def test_tensors_strides_and_batches():

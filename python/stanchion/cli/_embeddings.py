@@ -1,5 +1,6 @@
 """`stanchion embeddings`."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ AdapterFile = Annotated[Path, Argument(metavar="ADAPTER", help="The output of `e
 Old = Annotated[Path, Option(help="The old model's embeddings: .npy, .safetensors or .parquet.")]
 New = Annotated[Path, Option(help="The new model's, of the same items in the same order.")]
 ModelName = Annotated[str | None, Option(help="Its name. [default: the file's `model` metadata]")]
-Force = Annotated[bool, Option("--force", help="Go on if embeddings look like another model's.")]
+Force = Annotated[bool, Option("--force", help="Go on if embeddings look mismatched.")]
 Switch = Annotated[bool | None, Option(help="[default: chosen on held-out pairs]")]
 
 
@@ -35,6 +36,9 @@ def fit(
     output: Annotated[Path, Option(help="The adapter's file, in safetensors format.")],
     old_model: ModelName = None,
     new_model: ModelName = None,
+    labels: Annotated[
+        Path | None, Option(help="A table with each item's `label`, if several share an identity.")
+    ] = None,
     center: Switch = None,
     identity_prior: Switch = None,
     whiten: Switch = None,
@@ -42,15 +46,13 @@ def fit(
         Literal["auto", "none", "ridge", "mlp"], Option(help="A correction to the rotation.")
     ] = "auto",
     seed: Annotated[int, Option(help="Decides which pairs are held out.")] = 0,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn the map from the new model's space into the old one's."""
     from stanchion.serve.embeddings import Adapter
-    from stanchion.serve.embeddings._files import open_embeddings
 
-    olds, news = open_embeddings(old), open_embeddings(new)
-    if old.samefile(new):
-        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
+    olds, news = _open_pair(old, new)
     _require_apart(output, old, new)
     for flag, name, own, other in [("old", old_model, olds, news), ("new", new_model, news, olds)]:
         if name and own.model and name != own.model:
@@ -66,7 +68,9 @@ def fit(
         progress=True,
         **options,
     )
-    adapter.fit(news.rows, olds.rows).save(output)
+    with _strict(force, old=old, new=new):
+        adapter.fit(news.rows, olds.rows, groups=_read_labels(labels) if labels else None)
+    adapter.save(output)
     rigidity = adapter.rigidity_
     needed = adapter.pairs_needed() if rigidity else None
     if as_json:
@@ -113,7 +117,7 @@ def apply(
     _require_apart(output, adapter_file, queries)
     adapter = _load(adapter_file, (old_model, None), (new_model, source.model))
     with _strict(force):
-        rows = adapter._checked(source.rows)
+        rows = adapter._checked(str(queries), source.rows, "new")
     fitted, spans = (
         adapter._fitted.choice.map,
         list(_vectors.spans(len(rows), max(adapter._widths))),
@@ -149,11 +153,11 @@ def evaluate(
     from stanchion.serve import embeddings
     from stanchion.serve.embeddings._files import open_embeddings
 
-    olds, news = open_embeddings(old), open_embeddings(new)
+    olds, news = _open_pair(old, new)
     searched = open_embeddings(gallery) if gallery else olds
     adapter = _load(adapter_file, (None, olds.model), (None, news.model))
     _load(adapter_file, (None, searched.model), (None, None))
-    with _strict(force):
+    with _strict(force, old=old, new=new, gallery=gallery):
         result = embeddings.evaluate(
             adapter,
             news.rows,
@@ -171,6 +175,14 @@ def evaluate(
         _print_evaluation(result)
 
 
+def _open_pair(old: Path, new: Path) -> tuple[Any, Any]:
+    from stanchion.serve.embeddings._files import open_embeddings
+
+    if old.samefile(new):
+        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
+    return open_embeddings(old), open_embeddings(new)
+
+
 def _load(path: Path, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
     """Each side has a name from a flag, and one from a file, which an unnamed adapter ignores."""
     from stanchion.serve.embeddings import Adapter
@@ -182,7 +194,8 @@ def _load(path: Path, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
 
 
 @contextmanager
-def _strict(force: bool) -> Iterator[None]:
+def _strict(force: bool, **files: Path | None) -> Iterator[None]:
+    """Stops at a mismatch, and names the file of a bad row."""
     from stanchion.serve.embeddings import MismatchWarning
 
     with warnings.catch_warnings():
@@ -191,6 +204,9 @@ def _strict(force: bool) -> Iterator[None]:
             yield
         except MismatchWarning as warning:
             raise ValueError(f"{warning} (--force goes on)") from None
+        except ValueError as error:
+            pattern = rf"(?<= of )({'|'.join(files)})(?=, counting)"
+            raise ValueError(re.sub(pattern, lambda m: str(files[m[0]]), str(error))) from None
 
 
 def _require_apart(output: Path, *inputs: Path) -> None:

@@ -10,7 +10,7 @@ from stanchion.ops import _procrustes_large, _procrustes_reference
 from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
 from stanchion.ops._backend import Backend, choose
 
-_JACOBI_COLUMNS, _JACOBI_ROWS = 32, 1024
+_JACOBI_COLUMNS, _JACOBI_ROWS = 32, 16_384
 
 
 def _on_cpu(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatArray, bool]:

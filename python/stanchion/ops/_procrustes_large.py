@@ -13,6 +13,9 @@ from stanchion.ops._arrays import FloatArray
 
 _BLOCK_ROWS, _BLOCK_VALUES = 2048, 2**17  # at least; a block is summed in the input's type
 _WORST_SQUARED_CONDITION = 1e7  # times float64's rounding, this is still below float32's
+_NARROW, _CLOSE_COSINE = 32, 0.999
+
+Spread = Callable[..., Iterator[Any]]  # like `map`
 
 _blas_lock = threading.Lock()
 
@@ -28,13 +31,30 @@ def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatAr
     maps = np.empty((len(source), source.shape[2], target.shape[2]), source.dtype)
     smallest = 1e-25 if source.dtype == np.float32 else 1e-250
 
-    def solve_one(k: int, spread: Callable[..., Iterator[Any]] = map) -> bool:
-        product = _cross_covariance(source[k], target[k], spread)
-        is_in_range = bool(smallest < np.abs(product).max() < 1e300)
-        # By a power of two, so that the scale of the input changes no bit.
-        product = np.ldexp(product, -np.frexp(np.abs(product).max())[1])
-        maps[k] = _polar(np.nan_to_num(product, posinf=0, neginf=0), proper, maps.dtype)
-        return is_in_range
+    def solve_one(k: int, spread: Spread = map) -> bool:
+        x, y = source[k], target[k]
+        is_narrow = (
+            max(x.shape[1], y.shape[1]) <= _NARROW
+        )  # so reading takes longer than multiplying
+        product = _cross_covariance(x, y, np.float64 if is_narrow else x.dtype, spread)
+        if not smallest < np.abs(product).max() < 1e300:
+            maps[k] = np.eye(*product.shape)
+            return False
+        if (
+            x.dtype == np.float32
+            and not proper
+            and (found := _polar_by_square(product)) is not None
+        ):
+            maps[k] = found
+            return True
+        maps[k] = _polar(product, proper)
+        if (
+            x.dtype == np.float32
+            and not is_narrow
+            and _is_close_fit(x, y, np.sum(maps[k] * product))
+        ):
+            maps[k] = _polar(_cross_covariance(x, y, np.float64, spread), proper)
+        return True
 
     # With threads of its own, BLAS would sum in an order that depends on their number.
     with _blas_lock, _blas().limit(limits=1), ThreadPoolExecutor(_cpu.num_threads()) as pool:
@@ -43,14 +63,13 @@ def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatAr
         return maps, all(list(pool.map(solve_one, range(len(maps)))))
 
 
-def _cross_covariance(
-    source: FloatArray, target: FloatArray, spread: Callable[..., Iterator[Any]]
-) -> FloatArray:
+def _cross_covariance(source: FloatArray, target: FloatArray, dtype: Any, spread: Spread) -> Any:
     step = max(_BLOCK_ROWS, _BLOCK_VALUES // max(source.shape[1], target.shape[1]))
 
     def multiply(first: int) -> Any:
+        x, y = (rows[first : first + step].astype(dtype, copy=False) for rows in (source, target))
         with np.errstate(all="ignore"):
-            return source[first : first + step].T @ target[first : first + step]
+            return x.T @ y
 
     total = np.zeros((source.shape[1], target.shape[1]))
     with np.errstate(all="ignore"):
@@ -59,21 +78,36 @@ def _cross_covariance(
     return total
 
 
-def _polar(matrix: FloatArray, proper: bool, dtype: np.dtype[Any]) -> Any:
-    if len(matrix) < matrix.shape[1]:
-        return _polar(matrix.T, proper, dtype).T
-    if dtype == np.float32 and not proper:
-        # Under half the time of an SVD, and as exact as float32 can show, unless it is singular.
-        squares, v = np.linalg.eigh(matrix.T @ matrix)
-        if squares[0] * _WORST_SQUARED_CONDITION > squares[-1]:
-            half = v * squares**-0.25
-            return matrix @ (half @ half.T)
+def _is_close_fit(source: FloatArray, target: FloatArray, inner_product: float) -> bool:
+    """Then float32's rounding would be much of the loss, as for points far from the origin."""
+    a, b = (np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) for rows in (source, target))
+    return not inner_product < _CLOSE_COSINE * np.sqrt(a * b) < np.inf
+
+
+def _polar_by_square(matrix: FloatArray) -> Any:
+    """Under half the time of an SVD, and as exact as float32 can show. None if nearly singular."""
+    is_wide = len(matrix) < matrix.shape[1]
+    tall = _near_one(matrix.T if is_wide else matrix)
+    squares, v = np.linalg.eigh(tall.T @ tall)
+    if squares[0] * _WORST_SQUARED_CONDITION <= squares[-1]:
+        return None
+    half = v * squares**-0.25
+    result = tall @ (half @ half.T)
+    return result.T if is_wide else result
+
+
+def _polar(matrix: FloatArray, proper: bool) -> Any:
     try:
-        u, _, vt = np.linalg.svd(matrix, full_matrices=False)
+        u, _, vt = np.linalg.svd(_near_one(matrix), full_matrices=False)
     except np.linalg.LinAlgError:  # the fast driver fails on rare matrices
         from scipy.linalg import svd
 
-        u, _, vt = svd(matrix, full_matrices=False, lapack_driver="gesvd")
+        u, _, vt = svd(_near_one(matrix), full_matrices=False, lapack_driver="gesvd")
     if proper and np.linalg.det(u @ vt) < 0:
         u[:, -1] *= -1
     return u @ vt
+
+
+def _near_one(matrix: FloatArray) -> Any:
+    """Scaled by a power of two, so that the scale of the input changes no bit."""
+    return np.ldexp(matrix, -np.frexp(np.abs(matrix).max())[1])

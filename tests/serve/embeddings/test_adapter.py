@@ -6,6 +6,7 @@ from pathlib import Path
 import faiss
 import numpy as np
 import pytest
+from scipy.linalg import fractional_matrix_power as power
 from scipy.linalg import orthogonal_procrustes
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -34,6 +35,9 @@ def test_each_option_is_its_formula(make_pairs):
     assert_maps(x @ orthogonal_procrustes(x, y)[0] + old.mean(0), center=True)
     padded = (np.vstack([rows, np.eye(24)]) for rows in (new, old))
     assert_maps(new @ orthogonal_procrustes(*padded)[0], identity_prior=True)
+    a, b = (rows.T @ rows + np.eye(24) * len(rows) / 24 for rows in (new, old))
+    inner = orthogonal_procrustes(new @ power(a, -0.5), old @ power(b, -0.5))[0]
+    assert_maps(new @ power(a, -0.5) @ inner @ power(b, 0.25), whiten=True)
     choice = Adapter(**PLAIN | {"residual": "ridge"}).fit(new, old).choice_
     ridge = Ridge(float(choice.split()[-1][:-1]), fit_intercept=False).fit(new, old - new @ turn)
     assert_maps(new @ turn + ridge.predict(new), residual="ridge")
@@ -72,6 +76,23 @@ def test_chunks_in_any_order_give_the_same_fit_and_copies_do_not_leak(make_pairs
     assert often.rigidity_.cosine.value == pytest.approx(once.rigidity_.cosine.value, abs=1e-4)
 
 
+def test_whole_identities_are_held_out(make_pairs):
+    def photos(people, seed):
+        pair, rng = (
+            make_pairs(people, (64, 64), noise=0.6, decay=1, seed=seed),
+            np.random.default_rng(0),
+        )
+        return [normalize(r.repeat(5, 0) + rng.normal(size=(5 * people, 64)) / 100) for r in pair]
+
+    new, old = photos(100, 1)
+    grouped = Adapter(**PLAIN).fit(new, old, groups=np.arange(500) // 5)
+    unseen_new, unseen_old = photos(200, 2)
+    cosine = np.sum(grouped.transform(unseen_new) * unseen_old, axis=1).mean()
+    assert cosine - 0.08 < grouped.rigidity_.cosine.value < cosine + 0.02
+    assert Adapter(**PLAIN).fit(new, old).rigidity_.cosine.value > cosine + 0.1
+    assert grouped.rigidity_.held_out % 5 == 0
+
+
 def test_it_is_a_scikit_learn_transformer_and_needs_no_torch(make_pairs):
     new, old = make_pairs(100)
     adapter = Adapter(**PLAIN)
@@ -79,6 +100,8 @@ def test_it_is_a_scikit_learn_transformer_and_needs_no_torch(make_pairs):
         adapter.transform(new)
     piped = make_pipeline(Normalizer(), clone(adapter)).fit(new, old).transform(new)
     np.testing.assert_allclose(piped, adapter.fit_transform(new, old), atol=1e-5)
+    framed = make_pipeline(clone(adapter)).set_output(transform="pandas").fit_transform(new, old)
+    assert framed.columns[-1] == "adapter23"
     program = "import sys, stanchion.serve.embeddings; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
@@ -94,7 +117,8 @@ def test_the_pairs_needed_are_enough_and_the_bound_is_above_them(make_pairs):
     for count, low, high in [(needed.estimate, 0.003, 0.005), (10 * needed.estimate, 0, 0.0006)]:
         errors = [np.square(fitted(count, s).transform(queries) - exact).sum(1) for s in (2, 3, 4)]
         assert low < np.mean(errors) < high
-    assert needed.bound > 10 * needed.estimate
+    turn = orthogonal_procrustes(queries, exact)[0]
+    assert 0.004 / 50 < np.sum((fitted(needed.bound, 5).to_matrix()[0] - turn) ** 2) < 0.004
     assert Adapter().fit(*make_pairs(99, (9, 8))).pairs_needed().bound is None
 
 
@@ -175,6 +199,10 @@ def test_mistakes_are_named_and_leave_the_fit_as_it_was(make_pairs):
     ]:
         with pytest.raises(ValueError, match=message):
             adapter.fit(*pair)
+    with pytest.raises(ValueError, match="look shuffled"):
+        adapter.partial_fit(new, old[::-1])
+    with pytest.warns(MismatchWarning, match="gallery should hold the old model's"):
+        adapter.certify(new, new)
     assert np.array_equal(adapter.transform(new), before)
     with pytest.warns(MismatchWarning, match="of the pairs look shuffled"):
         Adapter().fit(new, np.vstack([old[:300], old[:299:-1]]))

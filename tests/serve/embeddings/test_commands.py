@@ -73,6 +73,7 @@ def test_mistakes_get_one_line_with_the_cause(run):
         ("apply a old.parquet --output b.npy", "swapped"),
         ("apply a new.npy --new-model third --output b.npy", "not for third"),
         ("apply a zero.npy --output b.npy", "row 299 of"),
+        ("fit --old old.npy --new zero.npy --output b", "row 299 of zero.npy"),
         ("apply a ragged.parquet --output b.npy", "row 1, counting from 0, has 0 numbers"),
         ("apply a objects.npy --output b.npy", "no .npy of numbers"),
         ("apply a new.npy --output b.csv", "must end in"),

@@ -77,6 +77,8 @@ def test_mistakes_are_named(adapter, make_pairs):
         ({"labels": range(60), "gallery": old}, "gallery_labels must be given"),
         ({"labels": range(60)}, "no query has a label"),
         ({"labels": [1] * 60}, "there are no impostors"),
+        ({"labels": [1, None] * 30}, r"labels\[1\] is missing"),
+        ({"far": 1e-6}, "far must be at least 1 in"),
         ({"threshold": 1}, "cannot be carried over"),
         ({"gallery": old[:, 1:]}, "rows of gallery must have 24 columns"),
     ]:

@@ -54,7 +54,7 @@ def _upgrade(old: list[Any], new: list[Any], people: int, counts: list[int]) -> 
         return float(is_right[:, ~np.eye(gallery.shape[1], dtype=bool)].mean())
 
     rotated = [new[1] @ ops.procrustes(new[0][:count], old[0][:count]) for count in counts]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # about its own held-out checks, which go unused
         adapter = Adapter(center=False, identity_prior=False, whiten=False, residual="ridge")
         corrected = [adapter.fit(new[0][:n], old[0][:n]).transform(new[1]) for n in counts]
     return {

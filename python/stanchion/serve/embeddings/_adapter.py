@@ -10,20 +10,29 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from stanchion._options import check_integer, check_number
-from stanchion.serve.embeddings._diagnosis import ROWS_TO_INSPECT, MismatchWarning
+from stanchion.serve.embeddings._diagnosis import MismatchWarning, require_related
 from stanchion.serve.embeddings._fit import Fit
 from stanchion.serve.embeddings._maps import Recipe
 from stanchion.serve.embeddings._pairs import FEWEST_TO_HOLD_OUT, Pairs
 from stanchion.serve.embeddings._rigidity import PairsNeeded, Rigidity, count_pairs
 from stanchion.serve.embeddings._search import margins, nearest
-from stanchion.serve.embeddings._vectors import Vectors, as_pairs, as_rows, spans, unit_rows
+from stanchion.serve.embeddings._vectors import (
+    Vectors,
+    as_labels,
+    as_pairs,
+    as_rows,
+    spans,
+    spread_rows,
+    unit_rows,
+)
 
 Switch = bool | Literal["auto"]
 _RIDGES = (10.0, 1.0)
+_FEWEST_TO_CHECK_ALONE = 100
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Matches:
     certified: NDArray[np.bool_]
 
 
-class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc,call-arg]
+class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Maps a new model's embeddings into an old model's space. Similarity is the cosine.
 
     Options left at "auto" are chosen on held-out pairs. If all are, "no adapter" competes too.
@@ -79,23 +88,31 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         self.old_model, self.new_model = old_model, new_model
         self.seed, self.progress = seed, progress
 
-    def fit(self, new: Any, old: Any) -> Self:
-        """Row i of both must embed the same item. Mapped files are read a block at a time."""
-        pairs = self._read(new, old, None)
+    def fit(self, new: Any, old: Any, *, groups: Any = None) -> Self:
+        """Row i of both must embed the same item. Mapped files are read a block at a time.
+
+        Args:
+            groups: Each item's identity, if several share one, as photos of a person do. Without
+                it, the held-out measurements would be too good.
+        """
+        pairs = self._read(new, old, groups, None)
         self._fit: Fit | None = self._solve(pairs)
         self._pairs: Pairs | None = pairs
         return self
 
-    def partial_fit(self, new: Any, old: Any) -> Self:
+    def partial_fit(self, new: Any, old: Any, *, groups: Any = None) -> Self:
         """Adds pairs. The map is solved when it is next used, and is that of one `fit` on all."""
         if self.__sklearn_is_fitted__() and self._pairs is None:
             raise ValueError("a loaded adapter has no pairs to add to; call fit on all of them")
-        self._pairs, self._fit = self._read(new, old, getattr(self, "_pairs", None)), None
+        pairs = self._read(new, old, groups, getattr(self, "_pairs", None))
+        if len(new) >= _FEWEST_TO_CHECK_ALONE:  # later, it could not be taken out
+            require_related(*(spread_rows("pairs", rows) for rows in as_pairs(new, old)))
+        self._pairs, self._fit = pairs, None
         return self
 
     def transform(self, new: Any) -> NDArray[np.float32]:
         """Unit vectors in the old space. It warns if they look like another model's."""
-        rows, fitted = self._checked(new), self._fitted.choice.map
+        rows, fitted = self._checked("new", new, "new"), self._fitted.choice.map
         result = np.empty((len(rows), len(fitted.offset)), np.float32)
         for span in spans(len(rows), max(fitted.matrix.shape)):
             result[span] = fitted(unit_rows("new", rows, span))
@@ -112,7 +129,7 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
 
     @property
     def rigidity_(self) -> Rigidity | None:
-        """None with under 30 distinct pairs, of which none are held out."""
+        """None with under 30 distinct pairs or about ten groups, where nothing is held out."""
         return self._fitted.rigidity
 
     @property
@@ -122,7 +139,9 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
     def pairs_needed(self, *, excess: float = 0.01, confidence: float = 0.95) -> PairsNeeded:
         """For a rotation whose own error adds at most `excess` to a query's squared distance."""
         if self.rigidity_ is None:
-            raise ValueError(f"this needs a fit on {FEWEST_TO_HOLD_OUT} distinct pairs or more")
+            raise ValueError(
+                f"this needs a fit on {FEWEST_TO_HOLD_OUT} distinct pairs or more, in enough groups"
+            )
         excess = check_number("excess", excess, "(0, 4]")
         confidence = check_number("confidence", confidence, "(0, 1)")
         return count_pairs(self.rigidity_, self._widths, excess, confidence)
@@ -132,7 +151,7 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
 
         Of queries like the pairs, at most 1 − `confidence` are both certified and differ.
         """
-        queries, rows = self.transform(new), self._checked_old("gallery", gallery)
+        queries, rows = np.asarray(self.transform(new)), self._checked("gallery", gallery, "old")
         radius, (found, scores) = self._radius(confidence), nearest(queries, rows, 1)
         room = margins(queries, rows, found[:, 0])
         return Matches(found[:, 0], scores[:, 0], room, radius, room > radius)
@@ -177,6 +196,16 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         adapter._fit, adapter._pairs = fit, None
         return adapter
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.target_tags.single_output = False
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._widths[1]
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_pairs")
 
@@ -197,16 +226,12 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
         rank = math.ceil(check_number("confidence", confidence, "(0, 1)") * (len(shifts) + 1))
         return float(shifts[rank - 1]) if rank <= len(shifts) else math.inf
 
-    def _checked(self, new: Any) -> NDArray[Any]:
-        rows = self._with_width("new", new, *self._widths)
-        spread = slice(None, None, max(1, len(rows) // ROWS_TO_INSPECT))
-        if cause := self._fitted.signature.mismatch(unit_rows("new", rows, spread)):
-            message = f"these should be the new model's embeddings, but {cause}"
+    def _checked(self, name: str, value: Any, side: Literal["new", "old"]) -> NDArray[Any]:
+        rows = self._with_width(name, value, *self._widths[:: 1 if side == "new" else -1])
+        if cause := self._fitted.signature.mismatch(spread_rows(name, rows), side):
+            message = f"{name} should hold the {side} model's embeddings, but {cause}"
             warnings.warn(message, MismatchWarning, stacklevel=3)
         return rows
-
-    def _checked_old(self, name: str, old: Any) -> NDArray[Any]:
-        return self._with_width(name, old, *self._widths[::-1])
 
     @staticmethod
     def _with_width(name: str, value: Any, width: int, other_width: int) -> NDArray[Any]:
@@ -216,13 +241,19 @@ class Adapter(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # t
             raise ValueError(f"rows of {name} must have {width:,} columns, got {found:,}{hint}")
         return rows
 
-    def _read(self, new: Any, old: Any, earlier: Pairs | None) -> Pairs:
+    def _read(self, new: Any, old: Any, groups: Any, earlier: Pairs | None) -> Pairs:
         new, old = as_pairs(new, old)
         widths = earlier.moments.xy.shape if earlier else (new.shape[1], old.shape[1])
         self._with_width("new", new, *widths)
         self._with_width("old", old, *widths[::-1])
         self._recipes(widths[0] == widths[1])  # to refuse bad options before the long read
-        return Pairs.read(new, old, earlier, check_integer("seed", self.seed, 0), self.progress)
+        for name in ("old_model", "new_model"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be text, got {value!r}")
+        groups = None if groups is None else as_labels("groups", groups, len(new))
+        return Pairs.read(
+            new, old, groups, earlier, check_integer("seed", self.seed, 0), self.progress
+        )
 
     def _solve(self, pairs: Pairs) -> Fit:
         is_square = pairs.new.shape == pairs.old.shape

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from stanchion.serve.embeddings._maps import Map
 from stanchion.serve.embeddings._pairs import Pairs
 from stanchion.serve.embeddings._vectors import Vectors, rescaled
 
-ROWS_TO_INSPECT = 500
-_FEWEST_ROWS, _DIRECTIONS = 20, 16
+_FEWEST_ROWS, _MOST_ROWS, _DIRECTIONS = 20, 500, 16
 
 
 class MismatchWarning(UserWarning):
@@ -20,14 +19,14 @@ class MismatchWarning(UserWarning):
 
 def require_related(new: Vectors, old: Vectors) -> None:
     """Any two models agree somewhat on which items are alike. Shuffled rows do not."""
-    count = min(len(new), ROWS_TO_INSPECT)
+    count = min(len(new), _MOST_ROWS)
     if count < _FEWEST_ROWS:
         return
     centred = (rescaled(rows[:count] - rows[:count].mean(0)) for rows in (new, old))
     a, b = ((rows @ rows.T)[np.triu_indices(count, 1)] for rows in centred)
     if min(a.std(), b.std()) < 1e-6:  # all are equally alike
         return
-    if (agreement := np.corrcoef(a, b)[0, 1]) < 4 / len(a) ** 0.5:
+    if (agreement := np.corrcoef(a, b)[0, 1]) < max(0.05, 4 / len(a) ** 0.5):
         raise ValueError(
             "the pairs look shuffled: the two models' similarities between items have a "
             f"correlation of {agreement:.2f}. Row i of new and of old must embed one item"
@@ -75,17 +74,20 @@ class Signature:
                     shares[:2] = a.mean(), b.mean()
         return cls(new, old, shares)
 
-    def mismatch(self, rows: Vectors) -> str | None:
+    def mismatch(self, rows: Vectors, side: Literal["new", "old"]) -> str | None:
+        """Why `rows` do not look like that model's."""
         if len(rows) < _FEWEST_ROWS:
             return None
         as_new, as_old, usual = self.shares
-        share = _shares(rows, self.new_directions).mean()
-        lead = share - _shares(rows, self.old_directions).mean() if as_new > as_old else None
-        if lead is not None and lead < 0.6 * as_old + 0.4 * as_new:
-            return "they look like the old model's embeddings. Were old and new swapped?"
+        if as_new > as_old:
+            lead = np.mean(_shares(rows, self.new_directions) - _shares(rows, self.old_directions))
+            newness = (lead - as_old) / (as_new - as_old)
+            if newness < 0.4 if side == "new" else newness > 0.6:
+                return "they look like the other model's. Were old and new swapped?"
         by_chance = self.new_directions.shape[1] / len(self.new_directions)
-        if usual > 3 * by_chance and share < 1.5 * by_chance:
-            return "they look like neither model's embeddings"
+        is_telling = side == "new" and usual > 3 * by_chance
+        if is_telling and _shares(rows, self.new_directions).mean() < 1.5 * by_chance:
+            return "they look like a third model's, or like items of another kind than the pairs"
         return None
 
 

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from stanchion._options import check_integer, check_number
 from stanchion.common.statistics import Estimate, ratio_by_group
 from stanchion.serve.embeddings._adapter import Adapter
-from stanchion.serve.embeddings._diagnosis import ROWS_TO_INSPECT, require_related
+from stanchion.serve.embeddings._diagnosis import require_related
 from stanchion.serve.embeddings._search import margins, nearest
-from stanchion.serve.embeddings._vectors import Vectors, as_pairs, unit_rows
+from stanchion.serve.embeddings._vectors import Vectors, as_labels, as_pairs, spread_rows, unit_rows
 
 MOST_QUERIES = 100_000
 _IMPOSTOR_SCORES, _GENUINE_PER_QUERY = 2 * 10**7, 16
@@ -80,14 +80,13 @@ def evaluate(
     if len(new) > MOST_QUERIES:
         raise ValueError(f"at most {MOST_QUERIES:,} queries can be evaluated, got {len(new):,}")
     k, far = check_integer("k", k, 1, 1000), check_number("far", far, "(0, 1)")
-    kinds = {"old": unit_rows("old", adapter._checked_old("old", old))}
-    kinds["adapted"] = adapter.transform(new)
+    kinds = {"old": unit_rows("old", adapter._checked("old", old, "old"))}
+    kinds["adapted"] = np.asarray(adapter.transform(new))
     if new.shape == old.shape:
         kinds["unadapted"] = unit_rows("new", new)
-    spread = slice(None, None, max(1, len(new) // ROWS_TO_INSPECT))
-    require_related(unit_rows("new", new, spread), kinds["old"][spread])
+    require_related(spread_rows("new", new), spread_rows("old", old))
     is_own = gallery is None
-    rows = kinds["old"] if is_own else adapter._checked_old("gallery", gallery)
+    rows = kinds["old"] if is_own else adapter._checked("gallery", gallery, "old")
     if len(rows) < 2:
         raise ValueError(f"there must be two or more rows to search, got {len(rows)}")
     k = min(k, len(rows) - is_own)
@@ -113,6 +112,14 @@ def evaluate(
         return ratio_by_group(values[is_known], over[is_known], groups[is_known], seed=seed)
 
     hits = {kind: held[matches] == wanted[:, None] for kind, matches in found.items()}
+    if not hits["old"][:, 0].any():
+        raise ValueError(
+            "the old model itself gets no query right; are the labels in the rows' order?"
+        )
+    if far * trials.impostor_count < 1 - 1e-9:
+        raise ValueError(
+            f"far must be at least 1 in the {trials.impostor_count:,} impostors, got {far:g}"
+        )
     results = {}
     for kind, queries in kinds.items():
         level = float(np.quantile(trials.impostors(queries), 1 - far, method="higher"))
@@ -136,14 +143,9 @@ def evaluate(
 def _codes(labels: Any, queries: int, gallery_labels: Any, rows: int | None) -> tuple[Codes, Codes]:
     if labels is None or (gallery_labels is None) != (rows is None):
         raise ValueError("gallery_labels must be given if, and only if, labels and a gallery are")
-    parts = [np.asarray(labels), np.asarray(labels if rows is None else gallery_labels)]
-    for name, part, count in zip(("labels", "gallery_labels"), parts, (queries, rows), strict=True):
-        if part.shape != (count or queries,):
-            raise ValueError(
-                f"{name} must be {count or queries:,} in a row, got shape {part.shape}"
-            )
-    both = np.concatenate(parts)
-    codes = np.unique(both.astype(str) if both.dtype == object else both, return_inverse=True)[1]
+    own = as_labels("labels", labels, queries)
+    others = own if rows is None else as_labels("gallery_labels", gallery_labels, rows)
+    codes = np.unique(np.concatenate([own, others]), return_inverse=True)[1]
     return codes[:queries], codes[queries:]
 
 
@@ -156,7 +158,8 @@ class _Trials:
         sampled = np.sort(shuffled[: min(_IMPOSTOR_SCORES // len(wanted), 50_000)])
         self._gallery, self._sample = gallery, unit_rows("gallery", gallery, sampled)
         self._is_impostor = (held[sampled] != wanted[:, None]) & (sampled != own)
-        if not self._is_impostor.any():
+        self.impostor_count = int(self._is_impostor.sum())
+        if not self.impostor_count:
             raise ValueError("there are no impostors: all rows have the same label")
         by_label = shuffled[held[shuffled].argsort(kind="stable")]
         places = np.searchsorted(held[by_label], wanted)[:, None] + np.arange(_GENUINE_PER_QUERY)

@@ -1,5 +1,6 @@
 """All that a fit needs of its pairs, in bounded memory: their moments, and a sample."""
 
+import hashlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -41,7 +42,10 @@ class Moments:
 
 @dataclass(frozen=True)
 class Pairs:
-    """The sample has the pairs with the lowest hashes, whatever their order and their chunks."""
+    """The sample has the pairs with the lowest hashes, whatever their order and their chunks.
+
+    The upper half of a hash is that of the pair's group, so that groups stay together.
+    """
 
     moments: Moments
     hashes: NDArray[np.uint64]  # of the sample, rising
@@ -51,7 +55,13 @@ class Pairs:
 
     @classmethod
     def read(
-        cls, new: NDArray[Any], old: NDArray[Any], earlier: Self | None, seed: int, progress: bool
+        cls,
+        new: NDArray[Any],
+        old: NDArray[Any],
+        groups: NDArray[Any] | None,
+        earlier: Self | None,
+        seed: int,
+        progress: bool,
     ) -> Self:
         widths = new.shape[1], old.shape[1]
         factors: Any = np.random.default_rng(seed).integers(2**64, size=sum(widths), dtype="u8") | 1
@@ -59,6 +69,8 @@ class Pairs:
         for span in track(blocks, "Reading", total=len(blocks), unit="block", progress=progress):
             x, y = unit_rows("new", new, span), unit_rows("old", old, span)
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
+            if groups is not None:
+                hashes = _group_hashes(groups[span], seed) << 32 | hashes >> 32
             moments = Moments.of(x, y)
             parts: list[Any] = [hashes, np.ones(len(x), np.int64), x, y]
             if pairs is not None:
@@ -77,9 +89,10 @@ class Pairs:
 
     @property
     def held_out(self) -> int:
-        """So many of the sample, from its start."""
-        count = len(self.hashes)
-        return min(count // 5, _MOST_HELD_OUT) if count >= FEWEST_TO_HOLD_OUT else 0
+        """So many of the sample, from its start: two or more whole groups, or none."""
+        count, ends = len(self.hashes), np.flatnonzero(np.diff(self.hashes >> 32)) + 1
+        fitting = ends[ends <= min(count // 5, _MOST_HELD_OUT)]
+        return int(fitting[-1]) if len(fitting) > 1 and count >= FEWEST_TO_HOLD_OUT else 0
 
     def training_moments(self) -> Moments:
         """Without the held-out pairs, or any copy of them."""
@@ -88,6 +101,13 @@ class Pairs:
         cx, cy = copies * x, copies * y
         held = Moments(int(copies.sum()), cx.sum(0), cy.sum(0), cx.T @ x, cx.T @ y, cy.T @ y)
         return self.moments.plus(held, -1)
+
+
+def _group_hashes(groups: NDArray[Any], seed: int) -> Any:
+    digests = (
+        hashlib.blake2s(ascii((seed, str(g))).encode(), digest_size=4) for g in groups.tolist()
+    )
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u4").astype(np.uint64)
 
 
 def _hashes(rows: Vectors, factors: NDArray[np.uint64]) -> Any:

@@ -50,10 +50,10 @@ def measure_rigidity(pairs: Pairs) -> Rigidity:
     error = max(0.0, float(2 - 2 * rigid.mean()))
     noise = error / (1 + (min(training.xy.shape) - 1) / (2 * training.count))
     least, greatest = np.linalg.eigvalsh(pairs.moments.xx / pairs.moments.count)[[0, -1]]
+    groups = np.unique(pairs.hashes[:count] >> 32, return_inverse=True)[1]
+    cosine = mean_of_runs(np.bincount(groups, rigid) / np.bincount(groups))
     spectrum = max(0.0, float(least)), float(greatest)
-    return Rigidity(
-        mean_of_runs(rigid), error, noise, float(np.mean(free - rigid)), spectrum, count
-    )
+    return Rigidity(cosine, error, noise, float(np.mean(free - rigid)), spectrum, count)
 
 
 def count_pairs(

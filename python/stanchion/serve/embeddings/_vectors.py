@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion.common.fields import is_absent
 from stanchion.ops._arrays import as_floats
 
 Vectors = NDArray[np.floating[Any]]
@@ -38,6 +39,15 @@ def as_pairs(new: Any, old: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     return new, old
 
 
+def as_labels(name: str, value: Any, count: int) -> NDArray[Any]:
+    labels = np.asarray(value)
+    if labels.shape != (count,):
+        raise ValueError(f"{name} must be {count:,} in a row, got shape {labels.shape}")
+    if labels.dtype.kind in "Of" and (gaps := [*map(is_absent, labels.tolist())]).count(True):
+        raise ValueError(f"{name}[{gaps.index(True)}] is missing")
+    return labels.astype(str) if labels.dtype == object else labels
+
+
 def spans(count: int, width: int) -> Iterator[slice]:
     """Of rows, so that a block with this many columns stays small."""
     step = max(1, _BLOCK_VALUES // width)
@@ -57,6 +67,11 @@ def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArr
         block = block / largest[:, None]
         squares = np.einsum("ij,ij->i", block, block)
     return np.asarray(block / np.sqrt(squares)[:, None], np.float32)
+
+
+def spread_rows(name: str, rows: NDArray[Any]) -> NDArray[np.float32]:
+    """Some hundreds, from all over."""
+    return unit_rows(name, rows, slice(None, None, max(1, len(rows) // 500)))
 
 
 def rescaled(rows: Vectors) -> Vectors:
