@@ -24,6 +24,17 @@ def test_every_layout_gives_the_same_requests(name, tmp_path):
     assert (trace.input_tokens.tolist(), trace.output_tokens.tolist()) == ([1200, 30], [5, 7])
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "count"),
+    [("29.2.2024", "01.03.2024", "1.200"), ("29 Feb 2024", "1 March 2024", "1\xa0200")],
+)
+def test_dates_and_counts_as_spreadsheets_spell_them(first, second, count, tmp_path):
+    rows = f"{first} 23:59:59;{count};1\n{second} 0:00:00.5;3;1\n"
+    (tmp_path / "t.csv").write_text(f"Timestamp;Context Tokens;Generated Tokens\n{rows}", "utf-8")
+    trace = Trace.read(tmp_path / "t.csv")
+    assert (trace.arrivals.tolist(), trace.input_tokens.tolist()) == ([0, 1.5], [1200, 3])
+
+
 def test_failed_requests_are_left_out_and_prompts_stay_with_their_rows(tmp_path):
     path = tmp_path / "trace.csv"
     path.write_text("arrival,input_tokens,output_tokens,prompt\n0,4,0,a\n1,4,2,\n2,4,2,c\n")
@@ -37,6 +48,7 @@ def test_failed_requests_are_left_out_and_prompts_stay_with_their_rows(tmp_path)
         ("2,-4,1", "input_tokens must be a number of tokens, got '-4'"),
         ("2,4,", "output_tokens must be a number of tokens"),
         ("2,4,1.5", "output_tokens must be a whole number"),
+        ("2,4.000,1", "input_tokens is ambiguous"),
         ("soon,4,1", "arrival must be"),
         ("03/04/2024 10:00,4,1", "year first"),
         ("2024-13-01 10:00,4,1", "year first"),

@@ -31,11 +31,15 @@ _LAYOUTS = (
     _Layout("arrival", "input_tokens", "output_tokens"),
     _Layout("timestamp", "input_tokens", "output_tokens"),
     _Layout("timestamp", "contexttokens", "generatedtokens"),  # Azure
+    _Layout("timestamp", "context_tokens", "generated_tokens"),
     _Layout("timestamp", "request_tokens", "response_tokens"),  # BurstGPT
     _Layout("timestamp", "input_length", "output_length", 1e-3),  # Mooncake
     _Layout("queued_ts", "input_toks", "output_toks"),  # vLLM's runs in LLMServingSim
 )
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[ T]+(\d\d?)(:.*?)( UTC)?")
+# With slashes, the day and the month could be either way round.
+_DAY_FIRST = re.compile(r"(\d\d?)(?:\.(\d\d?)\.|[ -]([a-z]{3})[a-z]*[ -])(\d{4}),?( .*)", re.I)
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 
 @dataclass(frozen=True)
@@ -149,8 +153,10 @@ def _tokens(fields: Row, key: str, name: str) -> float:
     value = fields[key]
     if isinstance(value, str) and value.isascii() and value.isdigit():  # the usual case, quickly
         return float(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", value):
-        return float(value.replace(",", ""))  # a count has no decimals
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}([,.'\s]\d{3})+\s*", value):
+        if re.fullmatch(r"\s*\d+\.000\s*", value):
+            raise ValueError(f"{key} is ambiguous: write {value.strip()} without the point")
+        return float(re.sub(r"\D", "", value))  # a count has no decimals
     number = (
         value if type(value) is int and abs(value) <= MAX_TOKENS else number_of({name: value}, name)
     )
@@ -163,6 +169,9 @@ def _time(fields: Row, key: str, layout: _Layout) -> Any:
     """Seconds, or a date in UTC."""
     value = fields[key]
     try:
+        if isinstance(value, str) and (match := _DAY_FIRST.fullmatch(value.strip())):
+            day, month, name, year, clock = match.groups()
+            value = f"{year}-{month or _MONTHS.index(name.lower()) + 1}-{day}{clock}"
         if isinstance(value, str) and (match := _YEAR_FIRST.fullmatch(value.strip())):
             value = datetime.datetime.fromisoformat(
                 "{}-{:0>2}-{:0>2}T{:0>2}{}".format(*match.groups())
