@@ -30,7 +30,7 @@ def run(options: Namespace) -> Iterator[dict[str, Any]]:
     for policy in ("fcfs", "sagesched"):
         yield _simulator(trace, policy)
     yield _million()
-    yield _prediction()
+    yield from _prediction()
     yield _gateway()
 
 
@@ -125,14 +125,20 @@ def make_prompts(count: int) -> list[str]:
     return [" ".join(f"word{k}" for k in rng.zipf(1.3, 200)) for _ in range(count)]
 
 
-def _prediction() -> dict[str, Any]:
-    scheduler, seconds = Scheduler(), []
+def _prediction() -> Iterator[dict[str, Any]]:
+    scheduler, whole, alone = Scheduler(), [], []
     for number, prompt in enumerate(make_prompts(HISTORY + 1000)):
         started = time.perf_counter()
-        scheduler.add(number, 200, prompt=prompt)
+        scheduler.predictor.predict(prompt)
+        alone.append(time.perf_counter() - started)
+        scheduler.predictor.learn(prompt, 1 + number % 997)
+    for number, prompt in enumerate(make_prompts(1000)):
+        started = time.perf_counter()
+        scheduler.add(number, 200, prompt=f"{number} {prompt}")
         scheduler.finish(number, 1 + number % 997)
-        seconds.append(time.perf_counter() - started)
-    return _row("embed, search, rank and learn", seconds[HISTORY:])
+        whole.append(time.perf_counter() - started)
+    yield _row("embed, search and predict", alone[HISTORY:])
+    yield _row("the same, rank and learn", whole)
 
 
 class _Instant(BaseHTTPRequestHandler):

@@ -64,7 +64,7 @@ class Runs:
 
     def one_by_one_memit_tuned(self) -> list[Point]:
         """Beyond what was published, and the slowest kind of run, so only its start."""
-        points = islice(self._in_steps(ONE_BY_ONE_TUNED, Memit, 1), 3)
+        points = islice(self._in_steps(ONE_BY_ONE_TUNED, Memit, 1), 2)
         return self._kept("tuned MEMIT", lambda: list(points))
 
     def alpha_edit(self) -> list[Point]:
