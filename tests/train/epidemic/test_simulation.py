@@ -91,6 +91,14 @@ def test_dissensus_undoes_the_plain_mean_and_alie_finds_its_worst_factor():
     assert len(set(np.round(harms, 6))) > 1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_attacks_on_huge_models_stay_finite(attack):
+    rows, drawn = np.float32([[3e38], [2e38], [0], [0]]), np.array([[1, 2], [0, 2]])
+    results = combine_under_attack(attack, rows, drawn, partial(combine, trim=0, rule="mean"))
+    assert np.isfinite(results).all()
+
+
 def test_buffers_and_frozen_parameters_stay_local(build):
     nodes = [build(k) for k in range(3)]
     for k, node in enumerate(nodes):

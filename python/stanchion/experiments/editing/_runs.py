@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,7 @@ class Runs:
         return self._kept(ONE_BY_ONE, lambda: list(self._in_steps(ONE_BY_ONE, rule, 1)))
 
     def one_by_one_memit_tuned(self) -> list[Point]:
-        """Beyond what was published, and the slowest kind of run, so only its start."""
-        points = islice(self._in_steps(ONE_BY_ONE_TUNED, Memit, 1), 2)
-        return self._kept("tuned MEMIT", lambda: list(points))
+        return self._kept("tuned MEMIT", lambda: list(self._in_steps(ONE_BY_ONE_TUNED, Memit, 1)))
 
     def alpha_edit(self) -> list[Point]:
         # Its paper edits 100 facts per step.
