@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -247,3 +248,16 @@ def test_a_real_llama_writes_the_new_answers_with_and_without_bos(smollm):
         inputs = tokenizer(start + answer.prompt, return_tensors="pt")
         written = model.generate(**inputs, max_new_tokens=2, do_sample=False)
         assert tokenizer.decode(written[0, -2:]) == " San Diego"
+
+
+def test_single_edits_leave_no_copies_of_the_weights_behind(make_editor, small_model):
+    model = small_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=3)
+    with pytest.warns(UserWarning, match="the text has"):
+        editor = make_editor(model, layers=[0, 1], descent=Descent(max_steps=1))
+    facts = [Fact(f"Town {k} is in", f"Town {k}", "x") for k in range(120)]
+    editor.prepare(facts)
+    sizes = []
+    for fact in facts:
+        editor.add(fact)
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[20] < 20 * 512 * 1024 * 4
