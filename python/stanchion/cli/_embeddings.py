@@ -81,7 +81,7 @@ def fit(
         print_json({"choice": adapter.choice_, "trials": adapter.trials_, **answers})
         return
     if rigidity and needed:
-        score = "Held-out reciprocal rank"
+        score = "Held-out contrast"
         table = new_table("Map", score, numeric=(score,))
         for name, value in adapter.trials_.items():
             table.add_row(name, f"{value:.3f}")

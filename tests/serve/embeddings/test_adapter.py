@@ -56,7 +56,7 @@ def test_the_default_finds_what_helps(make_pairs):
     new, old = make_pairs(3000, (8, 8), noise=0, decay=1)
     assert Adapter().fit(new, new).choice_ == "no adapter"
     stretched = Adapter().fit(new * np.geomspace(1, 5, 8), old)
-    assert stretched.trials_[stretched.choice_] > stretched.trials_["procrustes"] + 0.2
+    assert stretched.trials_[stretched.choice_] > 0.98 > 0.92 > stretched.trials_["procrustes"]
     assert stretched.rigidity_.linear_gain > 0.03
     bent = Adapter().fit(new, old + np.abs(new))
     assert "MLP" in bent.choice_

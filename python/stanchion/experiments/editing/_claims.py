@@ -70,7 +70,7 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
 
 def _summary(point: Point) -> str:
     efficacy = "efficacy {value:.1%} ({low:.1%} to {high:.1%})".format(**point["efficacy"])
-    return f"{efficacy} and perplexity {float(point['perplexity']):,.1f}"
+    return f"{efficacy} and perplexity {float(point['perplexity']):.3g}"
 
 
 def _power(curve: list[Point]) -> float:

@@ -55,6 +55,9 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
     if panels[3].get_ylim()[1] > 2 * unedited["perplexity"]:
         panels[3].set_ylim(0.95 * unedited["perplexity"], 2 * unedited["perplexity"])
     panels[4].set(yscale="log", title="Perturbation, tr(ΔCΔᵀ)")
+    if panels[4].get_ylim()[1] > (ceiling := 20 * curves[OURS][-1]["perturbation"]):
+        least = min(float(curve[0]["perturbation"]) for curve in curves.values())
+        panels[4].set_ylim(least / 2, ceiling)
     _draw_long_run(long_run, measurements["long_run"])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(f"{measurements['model']}, with 95% intervals", fontsize=10)
@@ -65,6 +68,6 @@ def _draw_long_run(axes: Any, result: dict[str, Any]) -> None:
     for key, method in (("ours", OURS), ("one_by_one", ONE_BY_ONE)):
         colour, style = _STYLES[method]
         axes.plot(result["counts"], np.transpose(result[key]), style, color=colour, markersize=3)
-    title = f"Perturbation, made-up keys of {result['features']} features"
+    title = f"The same, on made-up keys ({result['features']}-d)"
     axes.set(xscale="log", xlabel="edits", ylim=(0, None), title=title)
     axes.grid(alpha=0.3)

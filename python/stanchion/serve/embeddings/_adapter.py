@@ -124,7 +124,7 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     @property
     def trials_(self) -> dict[str, float]:
-        """For each candidate, the held-out mean reciprocal rank of the old model's best match."""
+        """For each candidate, the share of the old model's contrast that held-out pairs keep."""
         return dict(self._fitted.choice.trials)
 
     @property

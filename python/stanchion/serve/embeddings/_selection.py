@@ -1,4 +1,4 @@
-"""Chooses a map by how well held-out queries find what the old model finds."""
+"""Chooses a map by how clearly each held-out query finds its own item in the old space."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from stanchion.serve.embeddings._vectors import Vectors
 
 NO_ADAPTER = "no adapter"
 _FEWEST_FOR_AN_MLP = 1000
+_TIE = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ def choose(
 
     if not count:
         return Choice(str(recipes[0]), {}, on_all(recipes[0]), np.zeros(0, np.float32))
-    judge, training = _Judge(pairs), pairs.training_moments()
+    old, training = pairs.old[:count], pairs.training_moments()
+    ceiling = np.maximum(_contrasts(old, old), 1e-9)
     fitters = {center: Fitter(training, center=center) for center in {r.center for r in recipes}}
     scores: dict[Recipe | None, Vectors] = {}
     shifts: dict[Recipe | None, Vectors] = {}
@@ -43,35 +45,27 @@ def choose(
         if recipe and recipe.mlp:
             fitted = with_mlp(fitted, pairs.new[count:], pairs.old[count:], seed)
         queries = fitted(pairs.new[:count])
-        scores[recipe] = judge.reciprocal_ranks(queries)
-        shifts[recipe] = np.sort(np.linalg.norm(queries - pairs.old[:count], axis=1))
+        scores[recipe] = np.minimum(_contrasts(queries, old) / ceiling, 1)
+        shifts[recipe] = np.sort(np.linalg.norm(queries - old, axis=1))
 
     for recipe in [*([None] if try_nothing else []), *recipes]:
         attempt(recipe)
-    best = max(scores, key=lambda recipe: scores[recipe].mean())
-    if try_mlp and best and len(pairs.new) >= _FEWEST_FOR_AN_MLP and scores[best].min() < 1:
+    enough = max(score.mean() for score in scores.values()) - _TIE
+    best = next(recipe for recipe, score in scores.items() if score.mean() >= enough)
+    if try_mlp and best and len(pairs.new) >= _FEWEST_FOR_AN_MLP and enough < 1 - 2 * _TIE:
         attempt(network := replace(best, ridge=None, mlp=True))
-        gains = scores[network] - scores[best]
-        if gains.mean() > 2 * gains.std() / count**0.5:  # clearly, as it cannot be exported
+        if scores[network].mean() > enough + 2 * _TIE:  # clearly, as it cannot be exported
             best = network
-    trials = {str(recipe or NO_ADAPTER): float(ranks.mean()) for recipe, ranks in scores.items()}
+    trials = {str(recipe or NO_ADAPTER): float(score.mean()) for recipe, score in scores.items()}
     final = on_all(best) if best else identity(pairs.old.shape[1])
     return Choice(str(best or NO_ADAPTER), trials, final, shifts[best])
 
 
-class _Judge:
-    """The sample's old embeddings are the gallery. A query should find the old one's best match."""
+def _contrasts(queries: Vectors, gallery: Vectors) -> Vectors:
+    """By how many deviations each query's own row stands above the other rows.
 
-    def __init__(self, pairs: Pairs) -> None:
-        self._gallery, self._own = pairs.old, np.arange(pairs.held_out)
-        self._wanted = self._scores(pairs.old[: pairs.held_out]).argmax(1)
-
-    def reciprocal_ranks(self, queries: Vectors) -> Vectors:
-        scores = self._scores(queries)
-        ahead = scores > scores[self._own, self._wanted][:, None]
-        return np.asarray(1 / (1 + np.count_nonzero(ahead, axis=1)))
-
-    def _scores(self, queries: Vectors) -> Vectors:
-        scores = queries @ self._gallery.T
-        scores[self._own, self._own] = -np.inf  # finding itself is too easy to tell maps apart
-        return scores
+    Ranks would say too little on a few dozen rows, and the cosine favours maps that blur.
+    """
+    scores = queries @ gallery.T
+    others = scores[~np.eye(len(scores), dtype=bool)].reshape(len(scores), -1)
+    return np.asarray((scores.diagonal() - others.mean(1)) / (others.std(1) + 1e-6))
