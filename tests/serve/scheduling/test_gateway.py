@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -225,6 +226,20 @@ def test_sigterm_finishes_the_accepted_requests_and_refuses_new_ones(upstream, s
     upstream.release.set()
     assert [answer.result(20).choices[0].text for answer in answers] == ["two", "two"]
     assert gateway.process.wait(20) == 0
+
+
+def test_a_second_signal_ends_the_drain_and_the_history_is_kept(upstream, start, pool, tmp_path):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    gateway = start(upstream.url, "--history", tmp_path / "history", "--drain-seconds", 600)
+    signal.signal(signal.SIGHUP, inherited)
+    list(gateway.ask("learn", stream=True))
+    pool.submit(gateway.ask, "hold")
+    gateway.wait_for(running=1)
+    gateway.process.send_signal(signal.SIGHUP)
+    gateway.wait_for(status="draining")
+    gateway.process.terminate()
+    assert gateway.process.wait(20) == 0
+    assert len(LengthPredictor.load(tmp_path / "history")) == 1
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", f"http://me:{KEY}@127.0.0.1", "ftp://127.0.0.1"])

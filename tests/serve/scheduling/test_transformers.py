@@ -75,3 +75,19 @@ def test_a_cancelled_request_is_forgotten(small_model):
             engine.cancel_request("left")
             engine.add_request([7], "stayed", max_new_tokens=3)
     assert (len(scheduler), scheduler.predictor.predict().tolist()) == (0, [3])
+
+
+def test_a_stopped_engine_leaves_no_request_behind(small_model):
+    with registered(scheduler := Scheduler()) as name:
+        batching = ContinuousBatchingConfig(
+            scheduler_type=name, num_blocks=512, page_size=16, max_batch_tokens=64
+        )
+        endless = GenerationConfig(do_sample=False, eos_token_id=-1)
+        with small_model().continuous_batching_context_manager(
+            endless, continuous_batching_config=batching
+        ) as engine:
+            engine.add_request([5, 6], "cut off", max_new_tokens=5000, streaming=True)
+            engine.get_result(timeout=60)
+            assert len(scheduler) == 1
+            engine.stop(hard_stop=True)
+    assert (len(scheduler), len(scheduler.predictor)) == (0, 0)
