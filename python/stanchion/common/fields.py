@@ -24,6 +24,7 @@ _TRUTHS = {
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
 }
 _THOUSANDS_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?")
 
 
@@ -85,6 +86,16 @@ def number_of(row: Row, name: str) -> float | None:
         if math.isfinite(number := float(plain)):
             return number
     raise ValueError(f"{name} must be a finite number such as 0.25, got {reprlib.repr(value)}")
+
+
+def count_of(row: Row, name: str) -> float | None:
+    """A number that has no decimals, so that any mark before three digits groups thousands."""
+    value = value_of(row, name)
+    if not (isinstance(value, str) and _GROUPED_COUNT.fullmatch(text := value.strip())):
+        return number_of(row, name)
+    if re.fullmatch(r"\d+\.000", text):
+        raise ValueError(f"{name} is ambiguous: write {text} without the point")
+    return float(re.sub(r"\D", "", text))
 
 
 def _plain_number(name: str, cell: str) -> str | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import optimize
 
 from stanchion._options import check_integer
-from stanchion.common.fields import key_of, number_of, text_of
+from stanchion.common.fields import count_of, key_of, number_of, text_of
 from stanchion.common.tables import read_table
 
 Table = NDArray[np.float64]
@@ -112,7 +112,8 @@ def _numbers(path: Path, names: Sequence[str]) -> Table:
     rows = []
     for place, fields in read_table(path, names):
         try:
-            row = {name: number_of(fields, name) for name in names}
+            row = {name: count_of(fields, name) for name in names[:-1]}
+            row[names[-1]] = number_of(fields, names[-1])
             for name in (names[-1], *(["decode_context"] if row.get("decode_requests") else [])):
                 if row[name] is None:
                     raise ValueError(f"{name} is missing")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion._options import check_number
-from stanchion.common.fields import Row, key_of, number_of, text_of
+from stanchion.common.fields import Row, count_of, key_of, number_of, text_of
 from stanchion.common.tables import read_table
 from stanchion.serve.scheduling._predictor import MAX_TOKENS, Prompt
 
@@ -153,12 +153,8 @@ def _tokens(fields: Row, key: str, name: str) -> float:
     value = fields[key]
     if isinstance(value, str) and value.isascii() and value.isdigit():  # the usual case, quickly
         return float(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}([,.'\s]\d{3})+\s*", value):
-        if re.fullmatch(r"\s*\d+\.000\s*", value):
-            raise ValueError(f"{key} is ambiguous: write {value.strip()} without the point")
-        return float(re.sub(r"\D", "", value))  # a count has no decimals
     number = (
-        value if type(value) is int and abs(value) <= MAX_TOKENS else number_of({name: value}, name)
+        value if type(value) is int and abs(value) <= MAX_TOKENS else count_of({name: value}, name)
     )
     if number is None or number < 0:
         raise ValueError(f"{key} must be a number of tokens, got {reprlib.repr(value)}")
