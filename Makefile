@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp -type f)
-CPP_FILES := $(shell find cpp -name '*.cpp' -o -name '*.hpp')
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp kernels/cuda -type f)
+CPP_FILES := $(shell find cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/installed-models
 	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
@@ -21,6 +21,10 @@ lint: .venv/installed-test .venv/installed-lint
 bench: .venv/installed-bench
 	$(BIN)/python -m bench
 
+# Offline, with the packages that PYTHON already has.
+gpu-check:
+	PYTHON=$(PYTHON) .ci/gpu-check
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -28,3 +32,7 @@ $(BIN)/python:
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
+
+# NVIDIA's own compiler, for a CI machine that has none.
+.venv/nvcc: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*'

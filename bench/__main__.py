@@ -14,20 +14,20 @@ from rich.table import Table
 from stanchion import ops
 
 NAMES = ("wasserstein", "edit", "detector", "editor", "scheduler", "aggregate", "procrustes")
+ON_REQUEST = ("gpu",)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench")
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default"
-    )
+    known = ", ".join(NAMES + ON_REQUEST)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {known}; by default not gpu")
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
     parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
     parser.add_argument("--trace", type=Path, help="for the simulator, in order of arrival")
     parser.add_argument("--output", type=Path, default=Path("out/bench"), help="for the JSON files")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
-        parser.error(f"NAME must be one of {', '.join(NAMES)}, got {', '.join(unknown)}")
+    if unknown := set(options.names) - {*NAMES, *ON_REQUEST}:
+        parser.error(f"NAME must be one of {known}, got {', '.join(unknown)}")
 
     options.output.mkdir(parents=True, exist_ok=True)
     for name in options.names or NAMES:

@@ -8,7 +8,6 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-import ot
 
 from bench import measure
 from stanchion import ops
@@ -29,6 +28,8 @@ def make_groups(tokens: int, width: int, prompts: int, seed: int) -> Groups:
 
 
 def pot_matrix(clouds: list[np.ndarray]) -> np.ndarray:
+    import ot  # here, since GPU hosts use this module without POT
+
     weights = [ot.unif(len(cloud)) for cloud in clouds]
     matrix = np.zeros((len(clouds), len(clouds)))
     for i, j in combinations(range(len(clouds)), 2):

@@ -62,6 +62,27 @@ std::vector<py::array_t<double>> matrices(const std::vector<std::vector<py::arra
   return results;
 }
 
+// `costs` holds one matrix after another, and `shapes` the rows and columns of each.
+py::array_t<double> from_costs(const py::array_t<double, py::array::c_style>& costs,
+                               const py::array_t<std::int32_t, py::array::c_style>& shapes, int p,
+                               bool is_double) {
+  std::vector<wasserstein::PricedPair> pairs;
+  py::ssize_t used = 0;
+  for (py::ssize_t k = 0; k < shapes.shape(0); ++k) {
+    const int rows = shapes.at(k, 0), columns = shapes.at(k, 1);
+    if (std::min(rows, columns) < 1 || py::ssize_t{rows} * columns > costs.size() - used) {
+      throw py::value_error("the shapes must be positive, and fit the costs");
+    }
+    pairs.push_back(
+        {{nullptr, rows, 0, is_double}, {nullptr, columns, 0, is_double}, costs.data() + used});
+    used += py::ssize_t{rows} * columns;
+  }
+  py::array_t<double> distances(pairs.size());
+  double* results = distances.mutable_data();
+  without_gil([&] { wasserstein::fill_distances(pairs, p, results); });
+  return distances;
+}
+
 py::tuple plan(const py::array& source, const py::array& target, int p) {
   const Group group = view(std::vector{source, target});
   std::vector<wasserstein::Move> moves;
@@ -81,6 +102,8 @@ py::tuple plan(const py::array& source, const py::array& target, int p) {
 
 void bind_wasserstein(py::module_& module) {
   module.def("wasserstein_matrices", matrices, py::arg("groups").noconvert(), py::arg("p"));
+  module.def("wasserstein_from_costs", from_costs, py::arg("costs").noconvert(),
+             py::arg("shapes").noconvert(), py::arg("p"), py::arg("is_double"));
   module.def("wasserstein_plan", plan, py::arg("source").noconvert(), py::arg("target").noconvert(),
              py::arg("p"));
 }

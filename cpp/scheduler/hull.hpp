@@ -1,11 +1,13 @@
 // The cost of serving a request, and its Gittins index by a lower convex hull.
+//
+// All is constexpr, which lets the CUDA kernel call it too.
 #pragma once
 
 #include <cstddef>
 
 namespace stanchion::scheduler {
 
-inline double service_cost(double input_tokens, double output_tokens) {
+constexpr double service_cost(double input_tokens, double output_tokens) {
   return output_tokens * (output_tokens / 2 + input_tokens);
 }
 
@@ -20,10 +22,10 @@ struct Edge {
 class Hull {
  public:
   // `edges` has room for one per sample.
-  explicit Hull(Edge* edges) : bottom_(edges), top_(edges) {}
+  constexpr explicit Hull(Edge* edges) : bottom_(edges), top_(edges) {}
 
   // Costs must not rise from one call to the next, nor lie above an age that was asked for.
-  void add_sample(double cost, double weight) {
+  constexpr void add_sample(double cost, double weight) {
     if (weight == 0) return;
     if (survivors_ > 0) {
       descend_to(cost);
@@ -35,14 +37,14 @@ class Hull {
   }
 
   // All samples above `age` must have been added. With none, the index is the age.
-  double index_at(double age) {
+  constexpr double index_at(double age) {
     if (survivors_ == 0) return age;
     descend_to(age);
     return first_.work / first_.mass;
   }
 
  private:
-  void descend_to(double age) {
+  constexpr void descend_to(double age) {
     first_.work += survivors_ * (position_ - age);
     position_ = age;
     while (top_ != bottom_ && first_.work * top_[-1].mass >= top_[-1].work * first_.mass) {

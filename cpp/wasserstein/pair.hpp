@@ -31,6 +31,11 @@ struct Pair {
   // W_p for p = 1 or 2, between finite clouds of one width and type. `scratch` is aligned to 64
   // bytes. Unless null, `plan` receives a.size + b.size - 1 moves, of which some may have no mass.
   static double distance(const Cloud& a, const Cloud& b, int p, std::byte* scratch, Move* plan);
+
+  // The same from the pair's costs, with a row per point of `a`; the points are not read. NaN if
+  // that is not enough for the promised accuracy.
+  static double distance_from_costs(const Cloud& a, const Cloud& b, const double* costs, int p,
+                                    std::byte* scratch);
 };
 
 }  // namespace stanchion::wasserstein

@@ -102,24 +102,29 @@ double solve_carefully(Points<T> x, Points<T> y, int p, Simplex& solver) {
   return root(total / solver.total_units(), p) / scale;
 }
 
+// From the solver's costs as they are, or NaN if they cannot show the distance accurately.
 template <class T>
-double solve(Points<T> x, Points<T> y, int p, Simplex& solver) {
-  fill_by_tiles(x, y, solver.costs);
-  const double largest = raise_to_power(solver.costs, p);
+double solve_plainly(double largest, int p, Simplex& solver) {
   const bool overflowed = !((p == 1 ? largest * largest : largest) < kLargestSquare);
   const double spacing = solver.snap_costs(overflowed ? 0 : largest);
   solver.start_greedily();
-  if (!overflowed) {
-    solver.optimise();
-    double cost = 0;
-    solver.for_each_edge(
-        [&](int row, int column, double units) { cost += units * solver.costs[row][column]; });
-    cost /= solver.total_units();
-    const double distance = root(cost, p);
-    if (spacing <= kAccuracy<T> * cost && distance * distance >= kSmallestSquare<T>)
-      return distance;
-  }
-  return solve_carefully(x, y, p, solver);
+  if (overflowed) return __builtin_nan("");
+  solver.optimise();
+  double cost = 0;
+  solver.for_each_edge(
+      [&](int row, int column, double units) { cost += units * solver.costs[row][column]; });
+  cost /= solver.total_units();
+  const double distance = root(cost, p);
+  const bool is_accurate =
+      spacing <= kAccuracy<T> * cost && distance * distance >= kSmallestSquare<T>;
+  return is_accurate ? distance : __builtin_nan("");
+}
+
+template <class T>
+double solve(Points<T> x, Points<T> y, int p, Simplex& solver) {
+  fill_by_tiles(x, y, solver.costs);
+  const double distance = solve_plainly<T>(raise_to_power(solver.costs, p), p, solver);
+  return __builtin_isnan(distance) ? solve_carefully(x, y, p, solver) : distance;
 }
 
 // The larger cloud gives the columns, along which the solver is vectorised.
@@ -161,6 +166,25 @@ double Pair<kIsa>::distance(const Cloud& a, const Cloud& b, int p, std::byte* sc
     });
   }
   return distance;
+}
+
+template <>
+double Pair<kIsa>::distance_from_costs(const Cloud& a, const Cloud& b, const double* costs, int p,
+                                       std::byte* scratch) {
+  Arena arena{scratch};
+  Simplex solver = solver_for(a, b, arena);
+  const CostMatrix own = solver.costs;
+  __builtin_memset(own.data, 0, (own.end() - own.data) * sizeof(double));
+  double largest = 0;
+  for (int i = 0; i < a.size; ++i) {
+    for (int j = 0; j < b.size; ++j, ++costs) {
+      if (!(*costs < kLargestSquare)) return __builtin_nan("");
+      (a.size > b.size ? own[j][i] : own[i][j]) = *costs;
+      largest = max(largest, *costs);
+    }
+  }
+  return a.is_double ? solve_plainly<double>(largest, p, solver)
+                     : solve_plainly<float>(largest, p, solver);
 }
 
 }  // namespace stanchion::wasserstein

@@ -63,6 +63,19 @@ void fill_distances(std::span<const Group> groups, int p) {
   });
 }
 
+void fill_distances(std::span<const PricedPair> pairs, int p, double* distances) {
+  const int workers = num_threads();
+  std::vector<Scratch> scratch(workers);
+  parallel_for(pairs.size(), workers, [&](std::size_t index, int worker) {
+    const PricedPair& pair = pairs[index];
+    distances[index] = dispatch([&]<Isa isa> {
+      std::byte* memory =
+          scratch[worker].reserve(Pair<isa>::scratch_bytes(pair.rows, pair.columns));
+      return Pair<isa>::distance_from_costs(pair.rows, pair.columns, pair.costs, p, memory);
+    });
+  });
+}
+
 std::vector<Move> optimal_plan(const Cloud& source, const Cloud& target, int p) {
   std::vector<Move> plan(source.size + target.size - 1);
   Scratch scratch;

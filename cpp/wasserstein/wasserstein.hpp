@@ -25,6 +25,15 @@ std::optional<CloudIndex> find_non_finite(std::span<const Group> groups);
 // The clouds must be finite. Each thread holds one cost matrix.
 void fill_distances(std::span<const Group> groups, int p);
 
+// A pair whose costs were computed elsewhere. Of its clouds, only the sizes and the type count.
+struct PricedPair {
+  Cloud rows, columns;
+  const double* costs;
+};
+
+// See `Pair::distance_from_costs`.
+void fill_distances(std::span<const PricedPair> pairs, int p, double* distances);
+
 // The moves of an optimal plan between two finite clouds.
 std::vector<Move> optimal_plan(const Cloud& source, const Cloud& target, int p);
 

@@ -1,5 +1,6 @@
 import itertools
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,17 +13,21 @@ from stanchion import ops
 RULES = ["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
 TOLERANCE = {np.float32: 2e-6, np.float64: 1e-12}
 
+# Here "cuda" is another name for "triton".
+every_backend = pytest.mark.parametrize("backend", ["cpu", "reference", "cuda"], indirect=True)
+every_kernel = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 
-def assert_equals_reference(rows, faulty, rule, spread=1):
+
+def assert_equals_reference(backend, rows, faulty, rule, spread=1):
     expected = ops.robust_aggregate(rows, faulty=faulty, rule=rule, backend="reference")
-    found = ops.robust_aggregate(rows, faulty=faulty, rule=rule)
+    found = ops.robust_aggregate(rows, faulty=faulty, rule=rule, backend=backend)
     tolerance = max(TOLERANCE[rows.dtype.type], 1e-8 * (rule == "geometric_median"))
     assert found.dtype == rows.dtype
     rounding = 2 * np.finfo(rows.dtype).eps
     np.testing.assert_allclose(found, expected, rtol=rounding, atol=tolerance * spread)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@every_backend
 def test_known_values(backend):
     rows = [[0, 0], [1, 0], [0, 2], [3, 3], [100, -100]]
     for rule, expected in zip(RULES, [(1, 1.25), (4 / 3, 2 / 3), (1, 0), (1, 0)], strict=False):
@@ -34,20 +39,23 @@ def test_known_values(backend):
     assert ops.robust_aggregate([[-1, 0], [1, 0], [0, 0.5]], **options).tolist() == [0, 0.5]
 
 
+@every_kernel
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("rule", RULES)
-def test_every_count_of_rows_equals_the_definition(rule, dtype):
+def test_every_count_of_rows_equals_the_definition(backend, sized, rule, dtype):
     rng = np.random.default_rng(0)
-    for count in [*range(1, 38), 64, 101, 256, 300]:
+    for count in sized([*range(1, 38), 64, 101, 256, 300], [1, 2, 4, 7, 16, 17, 64, 65]):
         rows = rng.normal(size=(count, rng.integers(3, 150))).astype(dtype)
-        assert_equals_reference(rows, int(rng.integers((count + 1) // 2)), rule)
+        assert_equals_reference(backend, rows, int(rng.integers((count + 1) // 2)), rule)
 
 
-def test_the_coordinate_rules_equal_scipy_and_numpy_on_long_rows_with_ties():
-    rows = np.random.default_rng(0).integers(0, 9, (20, 20_011)).astype(float)
-    found = ops.robust_aggregate(rows, faulty=5, rule="trimmed_mean")
+@every_kernel
+def test_the_coordinate_rules_equal_scipy_and_numpy_on_long_rows_with_ties(backend, sized):
+    rows = np.random.default_rng(0).integers(0, 9, (20, sized(20_011, 211))).astype(float)
+    found = ops.robust_aggregate(rows, faulty=5, rule="trimmed_mean", backend=backend)
     np.testing.assert_allclose(found, stats.trim_mean(rows, 0.25), rtol=1e-14)
-    assert np.array_equal(ops.robust_aggregate(rows, faulty=0, rule="median"), np.median(rows, 0))
+    found = ops.robust_aggregate(rows, faulty=0, rule="median", backend=backend)
+    assert np.array_equal(found, np.median(rows, 0))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -64,20 +72,24 @@ def test_no_optimiser_finds_a_better_geometric_median(seed):
     assert cost(found) <= best.fun * (1 + 1e-8)
 
 
+@every_kernel
 @pytest.mark.parametrize("rule", RULES)
-def test_nearly_equal_tiny_and_huge_models_get_their_true_neighbours(rule):
-    rng = np.random.default_rng(0)
-    noise = rng.normal(size=(32, 9000)) * rng.uniform(1, 3, (32, 1))
-    for offset, spread in [(rng.normal(size=9000), 1e-5), (0, 1e-26), (0, 1e30)]:
-        assert_equals_reference((offset + spread * noise).astype(np.float32), 7, rule, 3 * spread)
+def test_nearly_equal_tiny_and_huge_models_get_their_true_neighbours(backend, sized, rule):
+    rng, (count, width) = np.random.default_rng(0), sized((32, 9000), (16, 250))
+    noise = rng.normal(size=(count, width)) * rng.uniform(1, 3, (count, 1))
+    for offset, spread in [(rng.normal(size=width), 1e-5), (0, 1e-26), (0, 1e30)]:
+        rows = (offset + spread * noise).astype(np.float32)
+        assert_equals_reference(backend, rows, 7, rule, 3 * spread)
 
 
+@every_kernel
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("rule", RULES)
-def test_absurd_rows_never_push_the_result_out_of_the_honest_range(rule, dtype):
+def test_absurd_rows_never_push_the_result_out_of_the_honest_range(backend, sized, rule, dtype):
     rng, largest = np.random.default_rng(0), np.finfo(dtype).max
     poisons = [[np.nan], [np.inf], [-np.inf], [3e38], [largest, -largest], [np.nan, -3e38, np.inf]]
-    for count, values, is_whole in itertools.product([3, 7, 16, 41], poisons, [True, False]):
+    counts = sized([3, 7, 16, 41], [7])
+    for count, values, is_whole in itertools.product(counts, poisons, [True, False]):
         faulty = (count - 1) // 2
         rows = rng.normal(size=(count, 70)).astype(dtype)
         rows[:, :5] = 0.1  # where the honest agree, the range is one value
@@ -85,11 +97,11 @@ def test_absurd_rows_never_push_the_result_out_of_the_honest_range(rule, dtype):
         for row in bad:
             rows[row, slice(None) if is_whole else rng.integers(70)] = rng.choice(values)
         honest = np.delete(rows, bad, axis=0)
-        found = ops.robust_aggregate(rows, faulty=faulty, rule=rule)
+        found = ops.robust_aggregate(rows, faulty=faulty, rule=rule, backend=backend)
         assert ((honest.min(0) <= found) & (found <= honest.max(0))).all(), (count, values)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@every_backend
 @pytest.mark.parametrize("rule", RULES)
 def test_a_row_that_is_not_finite_is_one_of_the_faulty(rule, backend):
     rows, options = (
@@ -107,35 +119,38 @@ def test_a_row_that_is_not_finite_is_one_of_the_faulty(rule, backend):
             ops.robust_aggregate(np.full((count, 3), np.inf), faulty=0, **options)
 
 
+@every_kernel
 @pytest.mark.parametrize(("nodes", "width"), [(12, 17_003), (150, 70), (1100, 5)])
 @pytest.mark.parametrize("rule", RULES)
-def test_a_round_has_the_bits_of_single_calls_at_any_thread_count(rule, nodes, width):
-    rng = np.random.default_rng(0)
+def test_a_round_has_the_bits_of_single_calls_at_any_thread_count(
+    backend, sized, rule, nodes, width
+):
+    nodes, width = sized((nodes, width), (4, min(width, 300)))
+    rng, options = np.random.default_rng(0), {"faulty": 2, "rule": rule, "backend": backend}
     models = rng.normal(size=(nodes, width)).astype(np.float32)
     peers = rng.integers(nodes - 1, size=(nodes - 1, 6))
     models[-1, 3], peers[::3, 2] = np.nan, nodes - 1
     with measure.threads(1):
         expected = [
-            ops.robust_aggregate(models[[node, *pulled]], faulty=2, rule=rule)
+            ops.robust_aggregate(models[[node, *pulled]], **options)
             for node, pulled in enumerate(peers)
         ]
     with measure.threads(3):
         for count in (1, len(peers)):
-            found = ops.robust_aggregate_round(models, peers[:count], faulty=2, rule=rule)
+            found = ops.robust_aggregate_round(models, peers[:count], **options)
             assert np.array_equal(found, expected[:count])
 
 
-def test_tensors_strides_and_empty_input():
+@every_backend
+def test_tensors_strides_and_empty_input(backend):
+    once = partial(ops.robust_aggregate, backend=backend)
+    for_each = partial(ops.robust_aggregate_round, backend=backend)
     rows = torch.randn(40, 7, generator=torch.Generator().manual_seed(0)).bfloat16().T
-    found = ops.robust_aggregate(rows, faulty=2)
-    assert torch.equal(
-        found, torch.from_numpy(ops.robust_aggregate(rows.float().numpy(), faulty=2))
-    )
-    assert torch.equal(
-        ops.robust_aggregate_round(rows, torch.arange(1, 7)[None], faulty=2)[0], found
-    )
-    assert ops.robust_aggregate(np.ones((3, 0)), faulty=1).shape == (0,)
-    assert ops.robust_aggregate_round(np.ones((3, 4)), np.ones((0, 2)), faulty=1).shape == (0, 4)
+    found = once(rows, faulty=2)
+    assert torch.equal(found, torch.from_numpy(once(rows.float().numpy(), faulty=2)))
+    assert torch.equal(for_each(rows, torch.arange(1, 7)[None], faulty=2)[0], found)
+    assert once(np.ones((3, 0)), faulty=1).shape == (0,)
+    assert for_each(np.ones((3, 4)), np.ones((0, 2)), faulty=1).shape == (0, 4)
 
 
 def test_the_rows_are_not_copied():

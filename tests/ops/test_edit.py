@@ -9,7 +9,9 @@ from stanchion import ops
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-8}
 
-every_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
+# Here "cuda" is another name for "triton".
+every_backend = pytest.mark.parametrize("backend", ["cpu", "reference", "cuda"], indirect=True)
+every_kernel = pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 both_types = pytest.mark.parametrize("dtype", list(TOLERANCE))
 
 
@@ -55,21 +57,25 @@ def test_values_worked_by_hand(backend):
 @pytest.mark.parametrize(
     "shape", [(1, 1), (2, 33), (63, 5), (64, 32), (65, 1), (131, 70), (1100, 9)]
 )
-def test_any_shape_equals_the_batch(backend, dtype, shape):
-    regularizer, keys, targets = problem(75, *shape)
+def test_any_shape_equals_the_batch(backend, sized, dtype, shape):
+    count = sized(75, 8)
+    regularizer, keys, targets = problem(count, sized(shape[0], min(shape[0], 140)), shape[1])
     solver = ops.EditSolver(regularizer, shape[1], dtype=dtype, backend=backend)
-    for rows in np.split(np.arange(75), [1, 2, 2, 7, 39]):
+    for rows in np.split(np.arange(count), [1, 2, 2, 7, 39]):
         solver.add(keys[rows], targets[rows])
     assert solver.delta.dtype == dtype
     assert error(solver, batch(regularizer, keys, targets)) < TOLERANCE[dtype] / 10
 
 
+@every_kernel
 @both_types
 @pytest.mark.parametrize("block", [1, 13, 10_000])
-def test_ten_thousand_ill_conditioned_edits_in_any_order(dtype, block):
+def test_ten_thousand_ill_conditioned_edits_in_any_order(backend, sized, dtype, block):
+    if sized(False, True):
+        pytest.skip("the interpreter would take hours")
     regularizer, keys, targets = problem(10_000, 200, 12, condition=1e6, coupling=3)
     assert np.linalg.cond(regularizer) > 1e8
-    solver = ops.EditSolver(regularizer, 12, dtype=dtype)
+    solver = ops.EditSolver(regularizer, 12, dtype=dtype, backend=backend)
     order = np.random.default_rng(block).permutation(10_000)
     for first in range(0, 10_000, block):
         solver.add(keys[order[first : first + block]], targets[order[first : first + block]])
@@ -80,22 +86,25 @@ def test_ten_thousand_ill_conditioned_edits_in_any_order(dtype, block):
     assert error(solver, batch(regularizer, keys[1000:], targets[1000:])) < TOLERANCE[dtype]
 
 
+@every_kernel
 @both_types
-def test_a_weak_regularizer_and_repeated_keys(dtype):
-    regularizer, keys, targets = problem(3000, 100, 4, condition=1e4, coupling=3)
-    solver = ops.EditSolver(1e-6 * regularizer, 4, dtype=dtype)
+def test_a_weak_regularizer_and_repeated_keys(backend, sized, dtype):
+    regularizer, keys, targets = problem(
+        *sized((3000, 100), (100, 16)), 4, condition=1e4, coupling=3
+    )
+    solver = ops.EditSolver(1e-6 * regularizer, 4, dtype=dtype, backend=backend)
     solver.add(keys, targets)
     assert error(solver, batch(1e-6 * regularizer, keys, targets)) < TOLERANCE[dtype]
 
 
 @every_backend
 @pytest.mark.parametrize("seed", range(3))
-def test_random_adds_and_removes(backend, seed):
-    regularizer, keys, targets = problem(120, 40, 3, seed=seed)
+def test_random_adds_and_removes(backend, sized, seed):
+    regularizer, keys, targets = problem(*sized((120, 40), (12, 16)), 3, seed=seed)
     solver, rng = ops.EditSolver(regularizer, 3, backend=backend), np.random.default_rng(seed)
-    held = np.zeros(120, bool)
-    for _ in range(20):
-        wanted = rng.random(120) < rng.uniform(0.1, 0.9)
+    held = np.zeros(len(keys), bool)
+    for _ in range(sized(20, 4)):
+        wanted = rng.random(len(keys)) < rng.uniform(0.1, 0.9)
         solver.add(keys[wanted & ~held], targets[wanted & ~held])
         solver.remove(keys[held & ~wanted], targets[held & ~wanted])
         held = wanted
@@ -116,7 +125,7 @@ def spoil(array, value):
     [
         (lambda s, k, r: s.add(spoil(k, np.nan), r), "keys must be finite, got nan at row"),
         (lambda s, k, r: s.remove(k, spoil(r, np.inf)), "targets must be finite, got inf at row"),
-        (lambda s, k, r: s.add(k[:, 1:], r), r"keys must have shape \(edits, 70\)"),
+        (lambda s, k, r: s.add(k[:, 1:], r), r"keys must have shape \(edits, \d+\)"),
         (lambda s, k, r: s.add(k, r[0]), r"targets must have shape \(edits, 3\)"),
         (lambda s, k, r: s.add(k, r[1:]), "targets must have a row per key"),
         (lambda s, k, r: s.add(spoil(k, 1e200), r), "too large for float"),
@@ -127,23 +136,26 @@ def spoil(array, value):
         ),
     ],
 )
-def test_a_rejected_call_changes_nothing(backend, dtype, count, call, message):
-    regularizer, keys, targets = problem(100, 70, 3)
+def test_a_rejected_call_changes_nothing(backend, sized, dtype, count, call, message):
+    held, count = sized((90, count), (2, 1 + count // 40))
+    regularizer, keys, targets = problem(held + sized(10, 1), sized(70, 9), 3)
     solver, twin = (ops.EditSolver(regularizer, 3, dtype=dtype, backend=backend) for _ in "ab")
     for each in (solver, twin):
-        each.add(keys[:90], targets[:90])
+        each.add(keys[:held], targets[:held])
     with pytest.raises(ValueError, match=message):
         call(solver, keys[:count], targets[:count])
     for each in (solver, twin):
-        each.add(keys[90:], targets[90:])
+        each.add(keys[held:], targets[held:])
     np.testing.assert_array_equal(solver.delta, twin.delta)
 
 
-def test_a_removal_that_would_leave_no_digits_is_refused_by_row():
-    solver = ops.EditSolver(np.eye(50), 1)
-    keys, targets = np.diag([1.0] * 40 + [1e6] * 10), np.ones((50, 1))
+@every_kernel
+def test_a_removal_that_would_leave_no_digits_is_refused_by_row(backend, sized):
+    safe = sized(40, 4)
+    solver = ops.EditSolver(np.eye(safe + 10), 1, backend=backend)
+    keys, targets = np.diag([1.0] * safe + [1e6] * 10), np.ones((safe + 10, 1))
     solver.add(keys, targets)
-    with pytest.raises(ValueError, match=r"keys\[40\] cannot be removed"):
+    with pytest.raises(ValueError, match=rf"keys\[{safe}\] cannot be removed"):
         solver.remove(keys, targets)
 
 

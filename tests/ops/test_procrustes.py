@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from bench import measure
 from stanchion import ops
 
 TOLERANCE = {np.float32: 3e-6, np.float64: 1e-13}
-BACKENDS = ["cpu", "reference"]
+every_kernel = pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"], indirect=True)
 # Rows and the two widths: Jacobi's sizes, and then LAPACK's.
 SHAPES = [(1, 1, 1), (5, 1, 4), (2, 3, 3), (13, 3, 2), (9, 7, 7), (64, 16, 16), (3, 9, 32)]
 SHAPES += [(40, 32, 32), (20, 33, 33), (5000, 70, 40), (50, 2, 40), (17_000, 3, 3)]
@@ -28,7 +30,6 @@ def assert_optimal(source, target, maps, proper=False):
     assert (np.abs(gap) <= tolerance * np.abs(values).sum(-1)).all()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_known_values(backend):
     source, target = np.diag([3, 2, 1]), np.diag([3, 2, -1])
     for proper, expected in [(False, [1, 1, -1]), (True, [1, 1, 1])]:
@@ -36,9 +37,11 @@ def test_known_values(backend):
         np.testing.assert_allclose(found, np.diag(expected), atol=1e-15)
 
 
+@every_kernel
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("rows", "a", "b"), SHAPES)
-def test_hard_input_is_solved_optimally(rows, a, b, dtype):
+def test_hard_input_is_solved_optimally(backend, sized, rows, a, b, dtype):
+    rows = sized(rows, min(rows, 70))
     rng = np.random.default_rng(rows)
     source, target = rng.normal(size=(13, rows, a)), rng.normal(size=(13, rows, b))
     source[1] = 0
@@ -52,27 +55,31 @@ def test_hard_input_is_solved_optimally(rows, a, b, dtype):
     source[9], target[9] = source[9] * np.logspace(0, -9, a), target[9] * np.logspace(-9, 0, b)
     source, target = source.astype(dtype), target.astype(dtype)
     for proper in {False, a == b}:
-        maps = ops.procrustes(source, target, proper=proper)
+        maps = ops.procrustes(source, target, proper=proper, backend=backend)
         assert maps.dtype == dtype
         assert_optimal(source, target, maps, proper)
 
 
+@every_kernel
 @pytest.mark.parametrize("width", [2, 3, 4, 8, 15])
-def test_many_singular_problems_of_small_integers(width):
-    source, target = np.random.default_rng(0).integers(-1, 2, (2, 2000, width // 2 + 1, width))
-    assert_optimal(source, target, ops.procrustes(source, target, proper=True), proper=True)
+def test_many_singular_problems_of_small_integers(backend, sized, width):
+    shape = 2, sized(2000, 60), width // 2 + 1, width
+    source, target = np.random.default_rng(0).integers(-1, 2, shape)
+    maps = ops.procrustes(source, target, proper=True, backend=backend)
+    assert_optimal(source, target, maps, proper=True)
 
 
+@every_kernel
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("width", [3, 16, 48])
-def test_it_equals_scipy(width, dtype):
+def test_it_equals_scipy(backend, width, dtype):
     source, target = np.random.default_rng(1).normal(size=(2, 4 * width, width)).astype(dtype)
     expected, _ = orthogonal_procrustes(source.astype(float), target.astype(float))
-    found = ops.procrustes(source, target)
+    found = ops.procrustes(source, target, backend=backend)
     np.testing.assert_allclose(found, expected, atol=10 * TOLERANCE[dtype])
     if width == 3:
         rotation, _ = Rotation.align_vectors(target, source)
-        found = ops.procrustes(source, target, proper=True)
+        found = ops.procrustes(source, target, proper=True, backend=backend)
         np.testing.assert_allclose(found, rotation.as_matrix().T, atol=10 * TOLERANCE[dtype])
 
 
@@ -91,7 +98,6 @@ def test_bits_depend_on_neither_threads_nor_batch_mates(width):
         )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("width", [3, 40])
 @pytest.mark.parametrize(("dtype", "power"), [(np.float32, 100), (np.float64, 900)])
 def test_huge_and_tiny_values_change_nothing(dtype, power, width, backend):
@@ -101,27 +107,31 @@ def test_huge_and_tiny_values_change_nothing(dtype, power, width, backend):
     np.testing.assert_allclose(maps, [ops.procrustes(source, target)] * 3, atol=1e-4)
 
 
+@every_kernel
 @pytest.mark.parametrize(("rows", "width"), [(1000, 3), (40_000, 3), (3000, 40)])
-def test_float32_points_far_from_the_origin(rows, width):
+def test_float32_points_far_from_the_origin(backend, sized, rows, width):
+    rows = sized(rows, min(rows, 9000))
     rng = np.random.default_rng(4)
     source, turn = (
         rng.normal(size=(rows, width)) + 1000,
         np.linalg.qr(rng.normal(size=(width, width)))[0],
     )
-    found = ops.procrustes(source.astype(np.float32), (source @ turn).astype(np.float32))
+    found = ops.procrustes(
+        source.astype(np.float32), (source @ turn).astype(np.float32), backend=backend
+    )
     np.testing.assert_allclose(found, turn, atol=1e-4)
 
 
-def test_tensors_strides_and_batches():
+def test_tensors_strides_and_batches(backend):
+    solve = partial(ops.procrustes, backend=backend)
     source = torch.randn(2, 3, 4, 9, generator=torch.Generator().manual_seed(0)).half().mT
-    maps = ops.procrustes(source, source.flip(-1))
+    maps = solve(source, source.flip(-1))
     torch.testing.assert_close(maps, torch.eye(4).flip(0).expand(2, 3, 4, 4))
-    assert ops.procrustes(source, source.double().numpy()).dtype == torch.float64
+    assert solve(source, source.double().numpy()).dtype == torch.float64
     for width in (3, 40):
-        assert ops.procrustes(np.ones((0, 5, 2)), np.ones((0, 5, width))).shape == (0, 2, width)
+        assert solve(np.ones((0, 5, 2)), np.ones((0, 5, width))).shape == (0, 2, width)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("width", [3, 40])
 def test_bad_input_is_named(width, backend):
     good = np.zeros((9, 4, width), np.float32)

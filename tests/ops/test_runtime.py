@@ -96,7 +96,7 @@ def test_kernels_pass_on_older_instruction_sets(name):
         import pytest
         from stanchion import ops
         assert ops.instruction_set() == {name!r}
-        chosen = "not (runtime or reference or tensors or pot or ctrl_c)"
+        chosen = "not (runtime or reference or triton or cuda or tensors or pot or ctrl_c)"
         raise SystemExit(pytest.main([{folder!r}, "-q", "-p", "no:cacheprovider", "-k", chosen]))
         """,
         STANCHION_SIMD=name,

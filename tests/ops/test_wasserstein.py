@@ -7,11 +7,12 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from stanchion import ops
-from stanchion.ops._wasserstein import MAX_POINTS, optimal_plan
+from stanchion.ops._clouds import MAX_POINTS
+from stanchion.ops._wasserstein import optimal_plan
 
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-9}
 
-every_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
+every_kernel = pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"], indirect=True)
 both_types = pytest.mark.parametrize("dtype", list(TOLERANCE))
 both_powers = pytest.mark.parametrize("p", [1, 2])
 
@@ -64,59 +65,61 @@ HARD_CASES = {
 }
 
 
-@every_backend
 def test_values_worked_by_hand(backend):
     clouds = [[[0, 0], [2, 0]], [[0, 0], [1, 0], [2, 0]], [[1, 3]]]
     squares = [[0, 1 / 3, 10], [1 / 3, 0, 29 / 3], [10, 29 / 3, 0]]
     np.testing.assert_allclose(ops.wasserstein_matrix(clouds, backend=backend) ** 2, squares, 1e-12)
 
 
+@every_kernel
 @both_powers
-def test_equals_the_best_permutation(p):
+def test_equals_the_best_permutation(backend, p):
     x, y = np.random.default_rng(0).normal(size=(2, 6, 3))
     costs = np.linalg.norm(x[:, None] - y, axis=-1) ** p
     best = min(costs[range(6), order].mean() for order in permutations(range(6)))
-    assert distance(x, y, p=p) == close_to(best ** (1 / p))
+    assert distance(x, y, p=p, backend=backend) == close_to(best ** (1 / p))
 
 
-@every_backend
 @both_types
 @both_powers
-def test_random_shapes_equal_assignment(backend, dtype, p):
+def test_random_shapes_equal_assignment(backend, sized, dtype, p):
     rng = np.random.default_rng(1)
-    for width in [1, 2, 3, 7, 8, 15, 16, 17, 31, 128, 513, 1027] * 4:
+    for width in [1, 2, 3, 7, 8, 15, 16, 17, 31, 128, 513, 1027] * sized(4, 1):
         x, y = (rng.normal(size=(rng.integers(1, 18), width)).astype(dtype) for _ in "xy")
         assert distance(x, y, p=p, backend=backend) == close_to(by_assignment(x, y, p), dtype)
 
 
-@every_backend
 @both_types
 @both_powers
 @pytest.mark.parametrize("width", [2, 40])
 @pytest.mark.parametrize("case", HARD_CASES)
-def test_hard_cases_equal_assignment(backend, dtype, p, width, case):
-    for seed in range(3):
+def test_hard_cases_equal_assignment(backend, sized, dtype, p, width, case):
+    for seed in range(sized(3, 1)):
         rng = np.random.default_rng(seed)
         clouds = HARD_CASES[case](rng.normal(size=(12, width)), rng.normal(size=(18, width)), rng)
         x, y = (cloud.astype(dtype) for cloud in clouds)
         assert distance(x, y, p=p, backend=backend) == close_to(by_assignment(x, y, p), dtype)
 
 
+@every_kernel
 @both_powers
 @pytest.mark.parametrize("sizes", [(61, 59), (128, 128), (100, 101), (300, 200)])
-def test_nested_scales_on_a_line_equal_exact_arithmetic(p, sizes):
+def test_nested_scales_on_a_line_equal_exact_arithmetic(backend, sized, p, sizes):
+    sizes = sized(sizes, [size // 4 for size in sizes])
     rng = np.random.default_rng(2)
     for outliers in ([], [1e2], [1e4], [1e3, 1e6, 1e12], [1e100]):
         x, y = (np.append(rng.normal(size=n - len(outliers)), outliers)[:, None] for n in sizes)
-        assert distance(x, y, p=p) == close_to(by_quantiles(x, y, p))
+        assert distance(x, y, p=p, backend=backend) == close_to(by_quantiles(x, y, p))
 
 
+@every_kernel
 @both_powers
 @pytest.mark.parametrize("scale", [2.0**-1000, 2.0**-600, 2.0**600, 2.0**1000])
-def test_float64_squares_may_leave_the_range(p, scale):
+def test_float64_squares_may_leave_the_range(backend, p, scale):
     rng = np.random.default_rng(3)
     x, y = rng.normal(size=(7, 9)), rng.normal(size=(5, 9))
-    assert distance(x * scale, y * scale, p=p) / scale == close_to(by_assignment(x, y, p))
+    found = distance(x * scale, y * scale, p=p, backend=backend)
+    assert found / scale == close_to(by_assignment(x, y, p))
 
 
 @both_types
@@ -137,7 +140,6 @@ def test_reference_agrees_where_repeating_points_is_too_large():
     assert distance(x, y, backend="reference") == close_to(distance(x, y))
 
 
-@every_backend
 @both_types
 @both_powers
 def test_the_same_distribution_is_exactly_zero_away(backend, dtype, p):
@@ -147,17 +149,17 @@ def test_the_same_distribution_is_exactly_zero_away(backend, dtype, p):
     assert not ops.wasserstein_matrix(clouds, p=p, backend=backend).any()
 
 
+@every_kernel
 @both_powers
-def test_is_a_metric_that_measures_shifts(p):
+def test_is_a_metric_that_measures_shifts(backend, sized, p):
     rng = np.random.default_rng(7)
-    clouds = [rng.normal(size=(rng.integers(1, 60), 3)) for _ in range(12)]
-    d = ops.wasserstein_matrix([*clouds, clouds[0] + [3, 4, 12]], p=p)
+    clouds = [rng.normal(size=(rng.integers(1, 60), 3)) for _ in range(sized(12, 5))]
+    d = ops.wasserstein_matrix([*clouds, clouds[0] + [3, 4, 12]], p=p, backend=backend)
     assert (d == d.T).all()
     assert (d[:, :, None] + d[None] >= d[:, None] - 1e-12).all()
     assert d[0, -1] == close_to(13)
 
 
-@every_backend
 def test_groups_are_independent(backend):
     rng = np.random.default_rng(8)
     groups = [
@@ -171,6 +173,7 @@ def test_groups_are_independent(backend):
     assert ops.wasserstein_matrices([], backend=backend) == []
 
 
+@every_kernel
 @pytest.mark.parametrize(
     ("types", "result"),
     [
@@ -180,22 +183,21 @@ def test_groups_are_independent(backend):
         ("i8 u1", np.float64),
     ],
 )
-def test_types_are_widened(types, result):
+def test_types_are_widened(backend, types, result):
     rng = np.random.default_rng(9)
     # Squared norms far above float16's largest value.
     x, y = (rng.uniform(0, 250, size=(6, 64)).astype(dtype) for dtype in types.split())
-    assert distance(x, y).dtype == result
-    assert distance(x, y) == close_to(by_assignment(x, y, 2), result)
+    assert distance(x, y, backend=backend).dtype == result
+    assert distance(x, y, backend=backend) == close_to(by_assignment(x, y, 2), result)
 
 
-def test_strided_and_read_only_input_is_left_alone():
+def test_strided_and_read_only_input_is_left_alone(backend):
     block = np.random.default_rng(10).normal(size=(20, 30))
     block.flags.writeable = False
     x, y = block[::-2, ::3], block.T[:7, :10]
-    assert distance(x, y) == close_to(by_assignment(x, y, 2))
+    assert distance(x, y, backend=backend) == close_to(by_assignment(x, y, 2))
 
 
-@every_backend
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_tensors_give_tensors(backend, dtype):
     torch = pytest.importorskip("torch")
@@ -219,7 +221,6 @@ def test_plan_is_feasible_and_optimal(sizes):
     assert cost**0.5 == close_to(by_assignment(x, y, 2))
 
 
-@every_backend
 @pytest.mark.parametrize(
     ("cloud", "error", "rule"),
     [
@@ -243,13 +244,11 @@ def test_a_bad_cloud_is_named(backend, cloud, error, rule):
         ops.wasserstein_matrices([[good], [good, good, cloud]], backend=backend)
 
 
-def test_bad_options_and_results_out_of_range_raise():
+def test_bad_options_and_results_out_of_range_raise(backend):
     clouds = np.float32([[[3e38]], [[-3e38]]])
     with pytest.raises(ValueError, match="further apart than float32"):
-        ops.wasserstein_matrix(clouds)
+        ops.wasserstein_matrix(clouds, backend=backend)
     with pytest.raises(ValueError, match="p must be 1 or 2, got 3"):
-        ops.wasserstein_matrix(clouds, p=3)
+        ops.wasserstein_matrix(clouds, p=3, backend=backend)
     with pytest.raises(ValueError, match="backend must be one of"):
         ops.wasserstein_matrix(clouds, backend="gpu")
-    with pytest.raises(RuntimeError, match="cuda backend of wasserstein is not available"):
-        ops.wasserstein_matrix(clouds, backend="cuda")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from stanchion import _cpu
 from stanchion._options import check_integer
 from stanchion.ops import _aggregate_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
-from stanchion.ops._backend import Backend, choose
+from stanchion.ops._arrays import Array, Placement, as_floats, library_of
+from stanchion.ops._backend import Backend, choose, on_gpu
 
 Rule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
 Members = NDArray[np.int64]  # the rows of each group; -1 for one that is left out as faulty
@@ -18,8 +18,11 @@ Members = NDArray[np.int64]  # the rows of each group; -1 for one that is left o
 MOST_ROWS = 1024
 
 # Each also says whether all that it read was surely finite.
-_BACKENDS: dict[str, Callable[[FloatArray, Members, int, str], tuple[FloatArray, bool]]] = {
+Compute = Callable[[Array, Members, int, str], tuple[Array, bool]]
+_BACKENDS: dict[str, Compute] = {
     "cpu": _cpu.aggregate,
+    "cuda": on_gpu("aggregate", "aggregate"),
+    "triton": on_gpu("aggregate", "aggregate"),
     "reference": _aggregate_reference.aggregate,
 }
 
@@ -44,9 +47,10 @@ def robust_aggregate(
         array([1.  , 1.25])
     """
     placement = Placement.of("vectors", [vectors])
-    matrix = _matrix("vectors", vectors)
+    compute, work = choose("aggregate", _BACKENDS, backend, placement)
+    matrix = _matrix("vectors", vectors, work)
     members = np.arange(len(matrix))[None]
-    return placement.place(_aggregate(matrix, members, faulty, rule, backend, placement)[0])
+    return placement.place(_aggregate(compute, matrix, members, faulty, rule)[0])
 
 
 def robust_aggregate_round(
@@ -72,7 +76,8 @@ def robust_aggregate_round(
                [2.]])
     """
     placement = Placement.of("models", [models])
-    matrix = _matrix("models", models)
+    compute, work = choose("aggregate", _BACKENDS, backend, placement)
+    matrix = _matrix("models", models, work)
     numbers = as_floats("peers", peers)
     if numbers.ndim != 2 or len(numbers) > len(matrix):
         raise ValueError(f"peers must have shape (m, s), m ≤ {len(matrix)}; got {numbers.shape}")
@@ -83,20 +88,17 @@ def robust_aggregate_round(
             f"peers{at} must be a row from 0 to {len(matrix) - 1}, got {numbers[*at]:g}"
         )
     members = np.column_stack([np.arange(len(numbers)), numbers.astype(np.int64)])
-    return placement.place(_aggregate(matrix, members, faulty, rule, backend, placement))
+    return placement.place(_aggregate(compute, matrix, members, faulty, rule))
 
 
-def _matrix(name: str, value: Array) -> FloatArray:
-    matrix = as_floats(name, value)
+def _matrix(name: str, value: Array, work: Placement) -> Array:
+    matrix = work.floats(name, value)
     if matrix.ndim != 2 or not len(matrix):
-        raise ValueError(f"{name} must have shape (n, d) with n > 0, got {matrix.shape}")
+        raise ValueError(f"{name} must have shape (n, d) with n > 0, got {tuple(matrix.shape)}")
     return matrix
 
 
-def _aggregate(
-    matrix: FloatArray, members: Members, faulty: int, rule: str, backend: str, placement: Placement
-) -> FloatArray:
-    compute = choose("aggregate", _BACKENDS, backend, placement.device_type)
+def _aggregate(compute: Compute, matrix: Array, members: Members, faulty: int, rule: str) -> Array:
     if rule not in get_args(Rule):
         raise ValueError(f"rule must be one of {', '.join(get_args(Rule))}, got {rule!r}")
     count, faulty = members.shape[1], check_integer("faulty", faulty, 0)
@@ -108,7 +110,7 @@ def _aggregate(
     results, is_finite = compute(matrix, members, faulty, rule)
     if is_finite:
         return results
-    is_bad = np.array([not np.isfinite(row).all() for row in matrix])[members]
+    is_bad = np.array([not library_of(row).isfinite(row).all() for row in matrix])[members]
     if (counts := is_bad.sum(1)).max(initial=0) > faulty:
         node = counts.argmax()
         whose = f" of node {node}" if len(members) > 1 else ""

@@ -1,4 +1,4 @@
-"""From the caller's arrays or tensors to what the CPU kernels read, and back."""
+"""From the caller's arrays or tensors to what the kernels read, and back."""
 
 import sys
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def _is_tensor(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the input lives, and so where the result goes."""
+    """Where arrays live: the input and so the result, or those that a backend works on."""
 
     device: Any = None  # a torch device, or None for NumPy
 
@@ -34,13 +34,46 @@ class Placement:
         return cls(*devices)
 
     @property
-    def device_type(self) -> str:
-        return "cpu" if self.device is None else str(self.device.type)
+    def is_gpu(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
 
-    def place(self, result: NDArray[Any]) -> Array:
+    @property
+    def gpu_or_host(self) -> "Placement":
+        """For work that NumPy does unless the input is on a GPU."""
+        return self if self.is_gpu else HOST
+
+    def place(self, array: Array) -> Array:
+        """The same values here, copied only if they are elsewhere."""
         if self.device is None:
-            return result
-        return sys.modules["torch"].from_numpy(result).to(self.device)
+            return array if type(array) is np.ndarray else array.numpy(force=True)
+        if isinstance(array, np.ndarray):
+            writable = array if array.flags.writeable else array.copy()  # torch insists
+            array = sys.modules["torch"].from_numpy(writable)
+        return array.to(self.device)
+
+    def floats(self, name: str, value: Array) -> Array:
+        """As `as_floats`, but here."""
+        if self.device is None:
+            return as_floats(name, value)
+        if not _is_tensor(value) or value.is_complex():
+            # NumPy calls one row contiguous even if it was read backwards.
+            array = as_floats(name, value)
+            return self.place(array if min(array.strides, default=0) >= 0 else array.copy())
+        is_narrow = value.is_floating_point() and value.element_size() <= 4
+        tensor = value.detach().to(self.device)
+        return (tensor.float() if is_narrow else tensor.double()).contiguous()
+
+
+HOST = Placement()
+
+
+def library_of(array: Array) -> Any:
+    """NumPy or torch, for the functions that they spell alike."""
+    return sys.modules["torch"] if _is_tensor(array) else np
+
+
+def as_doubles(array: Array) -> Array:
+    return array.double() if _is_tensor(array) else array.astype(np.float64, copy=False)
 
 
 def as_floats(name: str, value: Array) -> FloatArray:
@@ -59,8 +92,9 @@ def as_floats(name: str, value: Array) -> FloatArray:
     return np.array(array, dtype=np.float32 if is_narrow else np.float64, order="C")
 
 
-def require_finite(name: str, matrix: FloatArray) -> None:
-    if not np.isfinite(matrix).all():
+def require_finite(name: str, matrix: Array) -> None:
+    if not library_of(matrix).isfinite(matrix).all():
+        matrix = HOST.place(matrix)
         row, column = np.argwhere(~np.isfinite(matrix))[0]
         value = matrix[row, column]
         raise ValueError(f"{name} must be finite, got {value} at row {row}, column {column}")

@@ -8,8 +8,15 @@ import numpy as np
 from stanchion import _cpu
 from stanchion._options import check_integer
 from stanchion.ops import _edit_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats, require_finite
-from stanchion.ops._backend import Backend, choose
+from stanchion.ops._arrays import (
+    Array,
+    FloatArray,
+    Placement,
+    as_doubles,
+    library_of,
+    require_finite,
+)
+from stanchion.ops._backend import Backend, choose, on_gpu
 
 MAX_FEATURES = 65_536
 _SYMMETRY_TOLERANCE = 1e-4  # moments that were summed in float32 are a little asymmetric
@@ -17,10 +24,10 @@ _ROWS_AT_ONCE = 256
 
 
 class _State(Protocol):
-    def edit(self, keys: FloatArray, targets: FloatArray, weight: float) -> None:
+    def edit(self, keys: Array, targets: Array, weight: float) -> None:
         """Or raises FloatingPointError(is_not_definite, row or None), and changes nothing."""
 
-    def delta(self) -> FloatArray: ...
+    def delta(self) -> Array: ...
 
 
 def _cpu_state(regularizer: FloatArray, out_features: int, dtype: np.dtype) -> _State:
@@ -33,8 +40,10 @@ def _cpu_state(regularizer: FloatArray, out_features: int, dtype: np.dtype) -> _
     return solver(np.ascontiguousarray(inverse.T), out_features)
 
 
-_IMPLEMENTATIONS: dict[str, Callable[[FloatArray, int, np.dtype], _State]] = {
+_BACKENDS: dict[str, Callable[[Array, int, np.dtype], _State]] = {
     "cpu": _cpu_state,
+    "cuda": on_gpu("edit", "Solver"),
+    "triton": on_gpu("edit", "Solver"),
     "reference": _edit_reference.Solver,
 }
 
@@ -70,8 +79,8 @@ class EditSolver:
         self._out_features = check_integer("out_features", out_features, 1, MAX_FEATURES)
         self._dtype = _state_dtype(dtype)
         self._placement = Placement.of("regularizer", [regularizer])
-        build = choose("edit", _IMPLEMENTATIONS, backend, self._placement.device_type)
-        matrix = _symmetric_copy(regularizer)
+        build, self._work = choose("edit", _BACKENDS, backend, self._placement)
+        matrix = _symmetric_copy(self._work.floats("regularizer", regularizer))
         self._in_features = len(matrix)
         try:
             self._state = build(matrix, self._out_features, self._dtype)
@@ -97,8 +106,8 @@ class EditSolver:
         return self._placement.place(self._state.delta())
 
     def _edit(self, keys: Array, targets: Array, weight: float) -> None:
-        keys = _rows("keys", keys, self._in_features)
-        targets = _rows("targets", targets, self._out_features)
+        keys = _rows("keys", keys, self._in_features, self._work)
+        targets = _rows("targets", targets, self._out_features, self._work)
         if len(targets) != len(keys):
             raise ValueError(f"targets must have a row per key, {len(keys)}, got {len(targets)}")
         try:
@@ -121,29 +130,30 @@ def _state_dtype(dtype: Any) -> np.dtype:
     return np.dtype(name)
 
 
-def _rows(name: str, value: Array, width: int) -> FloatArray:
-    array = as_floats(name, value)
+def _rows(name: str, value: Array, width: int, work: Placement) -> Array:
+    array = work.floats(name, value)
     if array.ndim != 2 or array.shape[1] != width:
-        raise ValueError(f"{name} must have shape (edits, {width}), got {array.shape}")
+        raise ValueError(f"{name} must have shape (edits, {width}), got {tuple(array.shape)}")
     require_finite(name, array)
-    return array.astype(np.float64, copy=False)
+    return as_doubles(array)
 
 
-def _symmetric_copy(regularizer: Array) -> FloatArray:
-    matrix = as_floats("regularizer", regularizer)
-    size = len(matrix) if matrix.ndim else 0
+def _symmetric_copy(matrix: Array) -> Array:
+    size, library = len(matrix) if matrix.ndim else 0, library_of(matrix)
     if matrix.shape != (size, size) or not 1 <= size <= MAX_FEATURES:
         raise ValueError(
-            f"regularizer must be square, with 1 to {MAX_FEATURES:,} rows, got shape {matrix.shape}"
+            f"regularizer must be square, with 1 to {MAX_FEATURES:,} rows, "
+            f"got shape {tuple(matrix.shape)}"
         )
     require_finite("regularizer", matrix)
-    scales = np.sqrt(np.abs(matrix.diagonal(), dtype=np.float64))
-    result = np.empty((size, size))
+    scales = abs(as_doubles(matrix.diagonal())) ** 0.5
+    result = library.empty_like(matrix, dtype=library.float64)
     for first in range(0, size, _ROWS_AT_ONCE):  # to make no second copy of a large matrix
         rows = slice(first, first + _ROWS_AT_ONCE)
-        half_gap = (matrix[:, rows].T.astype(np.float64) - matrix[rows]) / 2
-        if (is_off := abs(half_gap) > _SYMMETRY_TOLERANCE * np.outer(scales[rows], scales)).any():
-            i, j = np.argwhere(is_off)[0] + [first, 0]
+        half_gap = (as_doubles(matrix[:, rows].T) - matrix[rows]) / 2
+        if (is_off := abs(half_gap) > _SYMMETRY_TOLERANCE * scales[rows, None] * scales).any():
+            i, j = library.argwhere(is_off)[0].tolist()
+            i += first
             raise ValueError(
                 f"regularizer must be symmetric, got {matrix[i, j]} at [{i}, {j}] "
                 f"and {matrix[j, i]} at [{j}, {i}]"

@@ -7,8 +7,8 @@ import numpy as np
 
 from stanchion import _cpu
 from stanchion.ops import _procrustes_large, _procrustes_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
-from stanchion.ops._backend import Backend, choose
+from stanchion.ops._arrays import HOST, Array, FloatArray, Placement, as_doubles
+from stanchion.ops._backend import Backend, choose, on_gpu
 
 _JACOBI_COLUMNS, _JACOBI_ROWS = 32, 16_384
 
@@ -21,8 +21,10 @@ def _on_cpu(source: FloatArray, target: FloatArray, proper: bool) -> tuple[Float
 
 
 # Each also says whether all cross-covariances were finite, and surely did not underflow.
-_BACKENDS: dict[str, Callable[[FloatArray, FloatArray, bool], tuple[FloatArray, bool]]] = {
+_BACKENDS: dict[str, Callable[[Array, Array, bool], tuple[Array, bool]]] = {
     "cpu": _on_cpu,
+    "cuda": on_gpu("procrustes", "with_cuda"),
+    "triton": on_gpu("procrustes", "with_triton"),
     "reference": _procrustes_reference.solve,
 }
 
@@ -51,21 +53,24 @@ def procrustes(
                [-3.,  2.]])
     """
     placement = Placement.of("source and target", [source, target])
-    solve = choose("procrustes", _BACKENDS, backend, placement.device_type)
-    x, y = as_floats("source", source), as_floats("target", target)
+    solve, work = choose("procrustes", _BACKENDS, backend, placement)
+    x, y = work.floats("source", source), work.floats("target", target)
     if x.ndim < 2 or x.shape[:-1] != y.shape[:-1] or 0 in (*x.shape[-2:], y.shape[-1]):
         raise ValueError(
             "source and target must have shapes (..., n, a) and (..., n, b), with n, a and b "
-            f"above 0; got {x.shape} and {y.shape}"
+            f"above 0; got {tuple(x.shape)} and {tuple(y.shape)}"
         )
     if proper and x.shape != y.shape:
         raise ValueError(f"proper needs equal widths, got {x.shape[-1]} and {y.shape[-1]}")
-    batch, dtype = x.shape[:-2], np.result_type(x, y)
-    pair = [z.astype(dtype, copy=False).reshape(math.prod(batch), *z.shape[-2:]) for z in (x, y)]
+    if x.dtype != y.dtype:
+        x, y = as_doubles(x), as_doubles(y)
+    batch = x.shape[:-2]
+    x, y = (rows.reshape(math.prod(batch), *rows.shape[-2:]) for rows in (x, y))
     # Looking at the input first would take as long as the smallest problems themselves.
-    maps, is_in_range = solve(pair[0], pair[1], bool(proper))
+    maps, is_in_range = solve(x, y, bool(proper))
     if not is_in_range:
-        x, y = (_rescaled(*named, batch) for named in zip(("source", "target"), pair, strict=True))
+        x = work.place(_rescaled("source", HOST.place(x), batch))
+        y = work.place(_rescaled("target", HOST.place(y), batch))
         maps, _ = solve(x, y, bool(proper))
     return placement.place(maps.reshape(*batch, *maps.shape[1:]))
 

@@ -1,22 +1,26 @@
 """The scheduler's cost model: what a request costs, and how promising it is to serve it."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from stanchion import _cpu
 from stanchion.ops import _scheduler_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats
-from stanchion.ops._backend import Backend, choose
+from stanchion.ops._arrays import HOST, Array, Placement, as_doubles, library_of
+from stanchion.ops._backend import Backend, choose, on_gpu
 
 LARGEST_VALUE = 1e100  # so that no product overflows
+_LARGEST_BITS = np.float64(LARGEST_VALUE).view(np.uint64)
 
-_COSTS: dict[str, Callable[[FloatArray, FloatArray], FloatArray]] = {
+_COSTS: dict[str, Callable[[Array, Array], Array]] = {
     "cpu": _cpu.service_costs,
+    "cuda": on_gpu("scheduler", "service_costs"),
     "reference": _scheduler_reference.service_costs,
 }
-_INDICES: dict[str, Callable[[FloatArray, FloatArray, FloatArray | None], FloatArray]] = {
+_INDICES: dict[str, Callable[[Array, Array, Array | None], Array]] = {
     "cpu": _cpu.gittins_indices,
+    "cuda": on_gpu("scheduler", "gittins_indices"),
     "reference": _scheduler_reference.gittins_indices,
 }
 
@@ -31,9 +35,9 @@ def service_cost(input_tokens: Array, output_tokens: Array, *, backend: Backend 
         array([  1050.,   6250., 120000.])
     """
     placement = Placement.of("input_tokens and output_tokens", [input_tokens, output_tokens])
-    compute = choose("scheduler", _COSTS, backend, placement.device_type)
+    compute, work = choose("scheduler", _COSTS, backend, placement)
     arrays = {"input_tokens": input_tokens, "output_tokens": output_tokens}
-    arrays = {name: _amounts(name, value) for name, value in arrays.items()}
+    arrays = {name: _amounts(name, value, work) for name, value in arrays.items()}
     shape = _common_shape({name: array.shape for name, array in arrays.items()})
     inputs, outputs = (_expanded(array, shape).reshape(-1) for array in arrays.values())
     return placement.place(compute(inputs, outputs).reshape(shape))
@@ -61,24 +65,24 @@ def gittins_index(
         array([  2100., 113750.])
     """
     placement = Placement.of("costs, ages and weights", [costs, ages, weights])
-    compute = choose("scheduler", _INDICES, backend, placement.device_type)
-    costs, ages = _amounts("costs", costs), _amounts("ages", ages)
+    compute, work = choose("scheduler", _INDICES, backend, placement)
+    costs, ages = _amounts("costs", costs, work), _amounts("ages", ages, work)
     if costs.ndim == 0 or costs.shape[-1] == 0 or ages.ndim == 0:
         raise ValueError(
             "costs must have shape (..., n) with n > 0, and ages (..., k); "
-            f"got {costs.shape} and {ages.shape}"
+            f"got {tuple(costs.shape)} and {tuple(ages.shape)}"
         )
     if weights is not None:
-        weights = _amounts("weights", weights)
+        weights = _amounts("weights", weights, work)
         shape = _common_shape({"costs": costs.shape, "weights": weights.shape})
         costs, weights = _expanded(costs, shape), _normalised(_expanded(weights, shape))
     batch = _common_shape({"costs": costs.shape[:-1], "ages": ages.shape[:-1]}, "leading axes")
     shape = (*batch, ages.shape[-1])
-    if costs.size == costs.shape[-1]:  # one distribution is sorted once, for all ages
+    if math.prod(costs.shape[:-1]) == 1:  # one distribution is sorted once, for all ages
         batch, ages = (), ages.reshape(-1)
-    rows = int(np.prod(batch))
+    rows = math.prod(batch)
 
-    def as_rows(array: FloatArray) -> FloatArray:
+    def as_rows(array: Array) -> Array:
         width = array.shape[-1]
         return (_expanded(array, (*batch, width)) if batch else array).reshape(rows, width)
 
@@ -86,29 +90,31 @@ def gittins_index(
     return placement.place(found.reshape(shape))
 
 
-def _amounts(name: str, value: Array) -> FloatArray:
-    array = as_floats(name, value).astype(np.float64, copy=False)
+def _amounts(name: str, value: Array, work: Placement) -> Array:
+    array = as_doubles(work.floats(name, value))
     # As integers, the bits of negative numbers and of NaN are all larger, so one pass finds them.
-    if array.size and array.view(np.uint64).max() > np.float64(LARGEST_VALUE).view(np.uint64):
-        is_bad = ~((array >= 0) & (array <= LARGEST_VALUE))  # but -0.0 is fine
-        if is_bad.any():
-            at = np.argwhere(is_bad)[0].tolist()
-            raise ValueError(
-                f"{name}{at or ''} must be from 0 to {LARGEST_VALUE:g}, got {array[*at]}"
-            )
+    if work == HOST and array.view(np.uint64).max(initial=0) <= _LARGEST_BITS:
+        return array
+    is_bad = ~((array >= 0) & (array <= LARGEST_VALUE))  # but -0.0 is fine
+    if is_bad.any():
+        at = library_of(array).argwhere(is_bad)[0].tolist()
+        raise ValueError(
+            f"{name}{at or ''} must be from 0 to {LARGEST_VALUE:g}, got {float(array[*at])}"
+        )
     return array
 
 
-def _normalised(weights: FloatArray) -> FloatArray:
-    largest = weights.max(axis=-1, keepdims=True)
+def _normalised(weights: Array) -> Array:
+    library = library_of(weights)
+    largest = library.amax(weights, axis=-1, keepdims=True)
     if not largest.all():
-        at = np.argwhere(largest == 0)[0][:-1].tolist()
+        at = library.argwhere(largest == 0)[0][:-1].tolist()
         raise ValueError(f"weights{at or ''} must not all be 0")
-    return np.asarray(weights / largest)
+    return weights / largest
 
 
 def _common_shape(shapes: dict[str, tuple[int, ...]], what: str = "shapes") -> tuple[int, ...]:
-    first, second = shapes.values()
+    first, second = map(tuple, shapes.values())
     try:
         return first if first == second else np.broadcast_shapes(first, second)
     except ValueError:
@@ -117,5 +123,9 @@ def _common_shape(shapes: dict[str, tuple[int, ...]], what: str = "shapes") -> t
         ) from None
 
 
-def _expanded(array: FloatArray, shape: tuple[int, ...]) -> FloatArray:
-    return array if array.shape == shape else np.broadcast_to(array, shape).copy()
+def _expanded(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    if isinstance(array, np.ndarray):
+        return np.broadcast_to(array, shape).copy()
+    return array.expand(shape).contiguous()

@@ -1,6 +1,7 @@
 """Exact Wasserstein distances between point clouds."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +9,40 @@ from numpy.typing import NDArray
 
 from stanchion import _cpu
 from stanchion.ops import _wasserstein_reference
-from stanchion.ops._arrays import Array, FloatArray, Placement, as_floats, require_finite
-from stanchion.ops._backend import Backend, choose
+from stanchion.ops._arrays import Array, FloatArray, Placement, require_finite
+from stanchion.ops._backend import Backend, choose, on_gpu
+from stanchion.ops._clouds import Namer, checked_clouds, too_far_apart
 
-MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
 
-# An implementation raises FloatingPointError(group, cloud) for a cloud that is not finite.
-_IMPLEMENTATIONS: dict[str, Callable[[list[list[FloatArray]], int], Sequence[FloatArray]]] = {
-    "cpu": _cpu.wasserstein_matrices,
-    "reference": _wasserstein_reference.matrices,
+def _on_host(
+    solve: Callable[[list[list[FloatArray]], int], Sequence[FloatArray]],
+    groups: list[list[Array]],
+    p: int,
+    work: Placement,
+    name_of: Namer,
+) -> list[Array]:
+    """`solve` raises FloatingPointError(group, cloud) for a cloud that is not finite."""
+    arrays = [checked_clouds(name_of(index), clouds, work) for index, clouds in enumerate(groups)]
+    try:
+        matrices = solve(arrays, p)
+    except FloatingPointError as error:
+        group, index = error.args
+        require_finite(f"{name_of(group)}[{index}]", arrays[group][index])
+        raise
+    results = []
+    for group, (clouds, matrix) in enumerate(zip(arrays, matrices, strict=True)):
+        dtype = clouds[0].dtype if clouds else matrix.dtype
+        if matrix.max(initial=0) > np.finfo(dtype).max:
+            raise too_far_apart(name_of(group), dtype)
+        results.append(matrix.astype(dtype, copy=False))
+    return results
+
+
+_BACKENDS: dict[str, Callable[[list[list[Array]], int, Placement, Namer], list[Array]]] = {
+    "cpu": partial(_on_host, _cpu.wasserstein_matrices),
+    "cuda": on_gpu("wasserstein", "with_cuda"),
+    "triton": on_gpu("wasserstein", "with_triton"),
+    "reference": partial(_on_host, _wasserstein_reference.matrices),
 }
 
 
@@ -68,57 +94,17 @@ def optimal_plan(source: FloatArray, target: FloatArray) -> Plan:
     return Plan(*_cpu.wasserstein_plan(x, y, 2))
 
 
-def _matrices(
-    groups: list[Iterable[Array]], p: int, backend: str, name_of: Callable[[int], str]
-) -> list[Array]:
+def _matrices(groups: list[Iterable[Array]], p: int, backend: str, name_of: Namer) -> list[Array]:
     if isinstance(p, bool) or p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, got {p!r}")
     lists = [_as_list(name_of(index), clouds) for index, clouds in enumerate(groups)]
     placement = Placement.of("the clouds", [cloud for clouds in lists for cloud in clouds])
-    implementation = choose("wasserstein", _IMPLEMENTATIONS, backend, placement.device_type)
-    arrays = [checked_clouds(name_of(index), clouds) for index, clouds in enumerate(lists)]
-    try:
-        matrices = implementation(arrays, int(p))
-    except FloatingPointError as error:
-        group, index = error.args
-        require_finite(f"{name_of(group)}[{index}]", arrays[group][index])
-        raise
-
-    results = []
-    for group, (clouds, matrix) in enumerate(zip(arrays, matrices, strict=True)):
-        dtype = clouds[0].dtype if clouds else matrix.dtype
-        if matrix.max(initial=0) > np.finfo(dtype).max:
-            raise ValueError(f"{name_of(group)} lie further apart than {dtype} can hold")
-        results.append(placement.place(matrix.astype(dtype, copy=False)))
-    return results
+    solve, work = choose("wasserstein", _BACKENDS, backend, placement)
+    matrices = solve(lists, int(p), work, name_of)
+    return matrices if work == placement else [placement.place(matrix) for matrix in matrices]
 
 
 def _as_list(name: str, values: Iterable[Array]) -> list[Array]:
     if not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, got {type(values).__name__}")
     return list(values)
-
-
-def checked_clouds(name: str, values: list[Array]) -> list[FloatArray]:
-    clouds: list[FloatArray] = []
-    for index, value in enumerate(values):
-        cloud_name = f"{name}[{index}]"
-        cloud = as_floats(cloud_name, value)
-        shape = cloud.shape
-        if cloud.size == 0:
-            raise ValueError(f"{cloud_name} must not be empty, got shape {shape}")
-        if len(shape) != 2:
-            raise ValueError(f"{cloud_name} must have shape (points, width), got {shape}")
-        if shape[0] > MAX_POINTS:
-            raise ValueError(
-                f"{cloud_name} must have at most {MAX_POINTS:,} points, got {shape[0]:,}"
-            )
-        if clouds and shape[1] != clouds[0].shape[1]:
-            raise ValueError(
-                f"{cloud_name} must have the width of {name}[0], {clouds[0].shape[1]}, "
-                f"got {shape[1]}"
-            )
-        clouds.append(cloud)
-    if len({cloud.itemsize for cloud in clouds}) > 1:
-        return [cloud.astype(np.float64, copy=False) for cloud in clouds]
-    return clouds

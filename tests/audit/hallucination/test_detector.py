@@ -197,14 +197,14 @@ def test_the_prompt_runs_once_and_reading_stops_at_the_layer(smollm):
 
 
 def test_one_text_in_different_tokens_is_one_answer():
-    from stanchion.audit.hallucination._answers import Answer, compare, merge_equal
+    from stanchion.audit.hallucination._answers import Answer, compare, merge_equal, transport
 
     def answer(*tokens):
         return Answer("Albert", tokens, np.float32([tokens]).T, np.float32([0, 1]))
 
     samples, response = merge_equal([answer(1, 2), answer(7), answer(7)], answer(3))
     assert [sample.tokens for sample in samples] == [(7,)] * 3
-    _, detection = compare(samples, response)
+    _, detection = compare(samples, response, *transport([(samples, response)]))
     assert (detection.avg_wd, detection.response_wd) == (0, 0)
 
 

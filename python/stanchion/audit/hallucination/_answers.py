@@ -11,7 +11,7 @@ import numpy as np
 from stanchion import ops
 from stanchion.audit.hallucination import _overlap, _scores
 from stanchion.audit.hallucination._results import Detection, Word
-from stanchion.ops._arrays import FloatArray
+from stanchion.ops._arrays import HOST, Array, FloatArray
 from stanchion.ops._wasserstein import optimal_plan
 
 Tokens = tuple[int, ...]
@@ -25,6 +25,7 @@ class Answer:
     tokens: Tokens
     cloud: FloatArray  # projected, one row per token
     last_state: FloatArray  # not projected
+    resident: Array = None  # the cloud as a tensor, if it was made on a GPU
     truncated: bool = False
     surprisal: float | None = None  # the mean per token, if the model drew the answer itself
 
@@ -48,16 +49,28 @@ def merge_equal(
     return [merged(sample) for sample in samples], response and merged(response)
 
 
-def compare(samples: Sequence[Answer], response: Answer | None) -> tuple[Answer, Detection]:
+def transport(rows: Sequence[tuple[Sequence[Answer], Answer | None]]) -> list[FloatArray]:
+    """For each row of samples and a response, the distances between its distinct answers."""
+    groups = [
+        [a.cloud if a.resident is None else a.resident for a in _distinct(*row).values()]
+        for row in rows
+    ]
+    return [HOST.place(matrix) for matrix in ops.wasserstein_matrices(groups)]
+
+
+def _distinct(samples: Sequence[Answer], response: Answer | None) -> dict[Tokens, Answer]:
+    """Equal answers share one cloud, so they are exactly 0 apart and are transported once."""
+    answers = [*samples, response] if response is not None else samples
+    return {answer.tokens: answer for answer in reversed(answers) if answer.tokens}
+
+
+def compare(
+    samples: Sequence[Answer], response: Answer | None, matrix: FloatArray
+) -> tuple[Answer, Detection]:
     """The response, by default the most central sample, and all signals that need no model."""
     usable = [sample for sample in samples if sample.tokens]
     require_two(len(usable), len(samples))
-
-    # Equal answers share one cloud, so they are exactly 0 apart and are transported once.
-    answers = [*usable, response] if response is not None and response.tokens else usable
-    distinct = {answer.tokens: answer for answer in reversed(answers)}
-    number = {tokens: k for k, tokens in enumerate(distinct)}
-    matrix = ops.wasserstein_matrix([answer.cloud for answer in distinct.values()])
+    number = {tokens: k for k, tokens in enumerate(_distinct(samples, response))}
     order = [number[sample.tokens] for sample in usable]
     to_samples = matrix.astype(np.float64)[:, order]
     distances = to_samples[order]

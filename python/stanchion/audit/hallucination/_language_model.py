@@ -27,7 +27,7 @@ _ORDINARY_TEXT = (
     "The ferry left at seven, carrying 40 passengers, two bicycles and a crate of lemons towards "
     "Lisbon, while heavy rain slowly covered the old harbour."
 )
-_NOTHING = np.empty(0, np.float32)
+_NO_ARRAYS = (np.empty(0, np.float32), np.empty(0, np.float32), None)
 
 
 class LanguageModel:
@@ -94,7 +94,7 @@ class LanguageModel:
                 Answer(
                     text,
                     tokens[text],
-                    *arrays.get((prompt, tokens[text]), (_NOTHING, _NOTHING)),
+                    *arrays.get((prompt, tokens[text]), _NO_ARRAYS),
                     truncated,
                 )
                 for text, truncated in group
@@ -111,7 +111,7 @@ class LanguageModel:
     def _drawn_answer(self, drawn: _sampling.Drawn) -> Answer:
         text = self.prompter.text(drawn.tokens)
         if not text:
-            return Answer("", (), _NOTHING, _NOTHING, drawn.truncated)
+            return Answer("", (), *_NO_ARRAYS, drawn.truncated)
         arrays = self._arrays(torch.stack(drawn.states))
         surprisal = drawn.surprisal / len(drawn.tokens)
         return Answer(text, drawn.tokens, *arrays, drawn.truncated, surprisal)
@@ -121,11 +121,12 @@ class LanguageModel:
         with torch.autocast(states.device.type, enabled=False):
             return states.float() @ self._projection.to(states.device)
 
-    def _arrays(self, states: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-        cloud = self._project(states).cpu().numpy()
+    def _arrays(self, states: torch.Tensor) -> tuple[np.ndarray, np.ndarray, torch.Tensor | None]:
+        projected = self._project(states)
+        cloud = projected.cpu().numpy()  # for the words' plans
         if not np.isfinite(cloud).all():
             raise ValueError("the model's hidden states are not finite; try float32 or bfloat16")
-        return cloud, states[-1].float().cpu().numpy()
+        return cloud, states[-1].float().cpu().numpy(), projected if projected.is_cuda else None
 
     def _require_causal(self, tokens: Tokens, states: torch.Tensor) -> None:
         """A token must get the same state when it is generated as when the whole text is read."""

@@ -11,6 +11,7 @@ from stanchion.audit.hallucination._answers import (
     compare,
     disputed_words,
     merge_equal,
+    transport,
 )
 from stanchion.audit.hallucination._entailment import Entailment
 from stanchion.audit.hallucination._language_model import LanguageModel
@@ -20,6 +21,7 @@ from stanchion.audit.hallucination._rows import Question, check_row
 from stanchion.audit.hallucination._sampling import Sampling
 from stanchion.common.chat import ChatServer, Conversation, Draw, Reply
 from stanchion.common.fields import Row
+from stanchion.ops._arrays import FloatArray
 
 # Each decoding step reads all the weights, so rows share steps. These bound a batch's memory, and
 # the work that an interruption can lose.
@@ -111,9 +113,10 @@ class Pipeline:
                 job.response = replies[0]
 
     def _score(self, jobs: Sequence[_Job]) -> None:
-        answers, failure = [], None
+        answers, matrices, failure = [], [], None
         try:
-            answers = self._answers(jobs)
+            answers = [merge_equal(*row) for row in self._answers(jobs)]
+            matrices = transport(answers)
         except (ValueError, torch.OutOfMemoryError) as error:
             failure = ValueError(str(error))  # without the traceback, which holds the tensors
         if failure is not None:
@@ -124,9 +127,9 @@ class Pipeline:
                 for job in jobs:
                     self._score([job])
             return
-        for job, (samples, response) in zip(jobs, answers, strict=True):
+        for job, (samples, response), matrix in zip(jobs, answers, matrices, strict=True):
             try:
-                job.result = self._detect(job.question, samples, response)
+                job.result = self._detect(job.question, samples, response, matrix)
             except ValueError as error:
                 job.result = error
 
@@ -146,9 +149,10 @@ class Pipeline:
             results.append((answers, response))
         return results
 
-    def _detect(self, question: str, samples: list[Answer], given: Answer | None) -> Detection:
-        samples, given = merge_equal(samples, given)
-        response, detection = compare(samples, given)
+    def _detect(
+        self, question: str, samples: list[Answer], given: Answer | None, matrix: FloatArray
+    ) -> Detection:
+        response, detection = compare(samples, given, matrix)
         spans = self.model.prompter.spans(response.tokens, response.text)
         words = disputed_words(response, spans, samples, self.model.unrelated_distance)
         texts = [sample.text for sample in samples if sample.tokens]

@@ -9,8 +9,8 @@ import numpy as np
 from stanchion import ops
 from stanchion._options import check_integer, check_number
 from stanchion.common.statistics import Floats
-from stanchion.ops._arrays import Array, FloatArray
-from stanchion.ops._wasserstein import checked_clouds
+from stanchion.ops._arrays import HOST, Array, FloatArray, Placement, as_doubles, library_of
+from stanchion.ops._clouds import checked_clouds
 
 DIMENSIONS = 128
 MAX_SAMPLES = 256
@@ -53,23 +53,31 @@ def score_states(
         (2.2829, 8000)
     """
     tol = check_number("tol", tol, "[0, inf)")
-    arrays = checked_clouds("clouds", list(clouds))
+    clouds = list(clouds)
+    work = Placement.of("clouds", clouds).gpu_or_host
+    arrays = checked_clouds("clouds", clouds, work)
     if len(arrays) < 2:
         raise ValueError(f"clouds must hold at least two answers, got {len(arrays)}")
     width = arrays[0].shape[1]
     if dimensions is not None and width > check_integer("dimensions", dimensions, 1):
-        matrix = projection(width, dimensions).astype(arrays[0].dtype)
+        matrix = projection(width, dimensions)
+        if work.is_gpu:  # where a product in float32 may be made in TF32
+            matrix, arrays = work.place(matrix), [as_doubles(cloud) for cloud in arrays]
+        else:
+            matrix = matrix.astype(arrays[0].dtype)
         with np.errstate(invalid="ignore"):  # the kernel names a cloud that is not finite
             arrays = [cloud @ matrix for cloud in arrays]
-    distances = ops.wasserstein_matrix(arrays).astype(np.float64)
+    distances = HOST.place(ops.wasserstein_matrix(arrays)).astype(np.float64)
     denoised = np.where(distances < tol * _token_size(arrays), 0, distances)
     return Scores(mean_over_pairs(distances), eigen_wd(denoised), distances)
 
 
-def _token_size(clouds: list[FloatArray]) -> float:
+def _token_size(clouds: list[Array]) -> float:
     """The RMS norm, unless the answers' own spread shows it to be mostly a common offset."""
-    norm = np.sqrt(np.square(np.concatenate(clouds), dtype=np.float64).sum(axis=1).mean())
-    spread = max(np.sqrt(cloud.var(axis=0, dtype=np.float64).sum()) for cloud in clouds)
+    library, clouds = library_of(clouds[0]), [as_doubles(cloud) for cloud in clouds]
+    norm = float((library.concatenate(clouds) ** 2).sum(1).mean()) ** 0.5
+    variances = [((cloud - cloud.mean(0)) ** 2).sum(1).mean() for cloud in clouds]
+    spread = float(library.stack(variances).max()) ** 0.5
     return float(min(norm, 10 * spread) if spread else norm)
 
 

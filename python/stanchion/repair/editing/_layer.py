@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion import ops
+from stanchion.ops._arrays import Placement
 from stanchion.repair.editing._moments import unpack
 from stanchion.repair.editing._network import as_matrix
 
@@ -29,6 +30,7 @@ class Layer:
         self._shown = site.get_parameter("weight").data
         with torch.inference_mode(False):  # or no gradient could pass through it later
             self.base = self.edited = torch.from_numpy(base).to(self._shown)
+        self._work = Placement(self.base.device).gpu_or_host
         self.solver: ops.EditSolver | None = None
 
     def show(self, *, edited: bool) -> None:
@@ -45,7 +47,8 @@ class Layer:
         self.solver = None  # frees its memory first
         # Each fact is two rows, which count half.
         regularizer = np.multiply(unpack(self._packed_moment), 2 * self._scale, dtype=np.float64)
-        self.solver = ops.EditSolver(regularizer, len(as_matrix(self._site, self.base)))
+        outputs = len(as_matrix(self._site, self.base))
+        self.solver = ops.EditSolver(self._work.place(regularizer), outputs)
         if len(keys):
             self.solver.add(keys, targets)
         return self.solver
@@ -54,9 +57,9 @@ class Layer:
     def write(self, solver: ops.EditSolver) -> None:
         """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
         total = solver.delta
-        total += as_matrix(self._site, self._base_array)
+        total += as_matrix(self._site, self.base if self._work.is_gpu else self._base_array)
         self.edited = _empty_like(self.base)
-        as_matrix(self._site, self.edited).copy_(torch.from_numpy(total))
+        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total))
 
 
 def _empty_like(weight: torch.Tensor) -> torch.Tensor:

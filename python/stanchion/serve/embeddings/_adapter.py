@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 
 from stanchion._options import check_integer, check_number
+from stanchion.ops._arrays import Placement
 from stanchion.serve.embeddings._diagnosis import MismatchWarning, require_related
 from stanchion.serve.embeddings._fit import Fit
 from stanchion.serve.embeddings._maps import Recipe
@@ -25,9 +26,11 @@ from stanchion.serve.embeddings._vectors import (
     as_labels,
     as_pairs,
     as_rows,
+    require_rows,
     spans,
     spread_rows,
     unit_rows,
+    unit_rows_on_gpu,
 )
 
 Switch = bool | Literal["auto"]
@@ -110,12 +113,20 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._pairs, self._fit = pairs, None
         return self
 
-    def transform(self, new: Any) -> NDArray[np.float32]:
-        """Unit vectors in the old space. It warns if they look like another model's."""
-        rows, fitted = self._checked("new", new, "new"), self._fitted.choice.map
-        result = np.empty((len(rows), len(fitted.offset)), np.float32)
+    def transform(self, new: Any) -> Any:
+        """Unit vectors in the old space, in float32. It warns if they look like another model's.
+
+        A tensor on a GPU gives one, and all else gives a NumPy array.
+        """
+        rows, fitted = self._checked("new", new, "new", may_stay=True), self._fitted.choice.map
+        shape, work = (len(rows), len(fitted.offset)), Placement.of("new", [rows])
+        if work.is_gpu:
+            result, apply = rows.new_empty(shape).float(), fitted.on_gpu(work)
+        else:
+            result, apply = np.empty(shape, np.float32), fitted
+        scale = unit_rows_on_gpu if work.is_gpu else unit_rows
         for span in spans(len(rows), max(fitted.matrix.shape)):
-            result[span] = fitted(unit_rows("new", rows, span))
+            result[span] = apply(scale("new", rows, span))
         return result
 
     @property
@@ -151,7 +162,8 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
         Of queries like the pairs, at most 1 − `confidence` are both certified and differ.
         """
-        queries, rows = np.asarray(self.transform(new)), self._checked("gallery", gallery, "old")
+        queries = as_rows("new", self.transform(new))
+        rows = self._checked("gallery", gallery, "old")
         radius, (found, scores) = self._radius(confidence), nearest(queries, rows, 1)
         room = margins(queries, rows, found[:, 0])
         return Matches(found[:, 0], scores[:, 0], room, radius, room > radius)
@@ -226,33 +238,39 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         rank = math.ceil(check_number("confidence", confidence, "(0, 1)") * (len(shifts) + 1))
         return float(shifts[rank - 1]) if rank <= len(shifts) else math.inf
 
-    def _checked(self, name: str, value: Any, side: Literal["new", "old"]) -> NDArray[Any]:
-        rows = self._with_width(name, value, *self._widths[:: 1 if side == "new" else -1])
+    def _checked(
+        self, name: str, value: Any, side: Literal["new", "old"], *, may_stay: bool = False
+    ) -> Any:
+        """As an array, or if it `may_stay` on its GPU, as a tensor."""
+        if may_stay and (work := Placement.of(name, [value])).is_gpu:
+            require_rows(name, rows := work.floats(name, value))
+        else:
+            rows = as_rows(name, value)
+        self._require_width(name, rows, *self._widths[:: 1 if side == "new" else -1])
         if cause := self._fitted.signature.mismatch(spread_rows(name, rows), side):
             message = f"{name} should hold the {side} model's embeddings, but {cause}"
             warnings.warn(message, MismatchWarning, stacklevel=3)
         return rows
 
     @staticmethod
-    def _with_width(name: str, value: Any, width: int, other_width: int) -> NDArray[Any]:
-        rows = as_rows(name, value)
+    def _require_width(name: str, rows: Any, width: int, other_width: int) -> None:
         if (found := rows.shape[1]) != width:
             hint = ", as the other model's do. Were old and new swapped?" * (found == other_width)
             raise ValueError(f"rows of {name} must have {width:,} columns, got {found:,}{hint}")
-        return rows
 
     def _read(self, new: Any, old: Any, groups: Any, earlier: Pairs | None) -> Pairs:
+        work = Placement.of("new", [new]).gpu_or_host
         new, old = as_pairs(new, old)
         widths = earlier.moments.xy.shape if earlier else (new.shape[1], old.shape[1])
-        self._with_width("new", new, *widths)
-        self._with_width("old", old, *widths[::-1])
+        self._require_width("new", new, *widths)
+        self._require_width("old", old, *widths[::-1])
         self._recipes(widths[0] == widths[1])  # to refuse bad options before the long read
         for name in ("old_model", "new_model"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be text, got {value!r}")
         groups = None if groups is None else as_labels("groups", groups, len(new))
         return Pairs.read(
-            new, old, groups, earlier, check_integer("seed", self.seed, 0), self.progress
+            new, old, groups, earlier, check_integer("seed", self.seed, 0), self.progress, work
         )
 
     def _solve(self, pairs: Pairs) -> Fit:

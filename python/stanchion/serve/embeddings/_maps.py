@@ -1,6 +1,7 @@
 """The maps from the new space to the old one, and how each is fitted."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from stanchion import ops
+from stanchion.ops._arrays import HOST, Array, Placement
 from stanchion.serve.embeddings._pairs import Moments
 from stanchion.serve.embeddings._vectors import Vectors, rescaled
 
@@ -51,6 +53,18 @@ class Map:
             y += np.maximum(x @ self.hidden + self.hidden_offset, 0) @ self.output
         return rescaled(y)
 
+    def on_gpu(self, work: Placement) -> Callable[[Array], Array]:
+        """The same for tensors. In float64, which no setting turns into TF32."""
+        parts = {k: work.place(v).double() for k, v in vars(self).items() if v is not None}
+
+        def apply(x: Array) -> Array:
+            y = x @ parts["matrix"] + parts["offset"]
+            if self.hidden is not None:
+                y += (x @ parts["hidden"] + parts["hidden_offset"]).relu() @ parts["output"]
+            return y / y.norm(dim=1, keepdim=True).clamp(min=1e-30)
+
+        return apply
+
 
 def _affine(matrix: Any, offset: Any) -> Map:
     return Map(np.ascontiguousarray(matrix, np.float32), np.asarray(offset, np.float32))
@@ -90,9 +104,9 @@ class Fitter:
         moments = self._moments
         product = moments.xy + np.eye(len(moments.xy)) if identity_prior else moments.xy
         if not whiten:
-            return _polar(product)
+            return _polar(product, moments.work)
         new, old, half_back = self._whiteners
-        matrix = new @ _polar(new @ product @ old) @ half_back
+        matrix = new @ _polar(new @ product @ old, moments.work) @ half_back
         spread = np.sum(matrix * (moments.xx @ matrix))
         return matrix * np.sqrt(np.trace(moments.yy) / spread) if spread > 0 else matrix
 
@@ -137,5 +151,5 @@ def with_mlp(base: Map, new: Vectors, old: Vectors, seed: int) -> Map:
     )
 
 
-def _polar(matrix: Vectors) -> Any:
-    return ops.procrustes(np.eye(len(matrix)), matrix)
+def _polar(matrix: Vectors, work: Placement) -> Any:
+    return HOST.place(ops.procrustes(np.eye(len(matrix)), work.place(matrix)))

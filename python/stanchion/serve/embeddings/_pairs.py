@@ -1,13 +1,14 @@
 """All that a fit needs of its pairs, in bounded memory: their moments, and a sample."""
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stanchion.common.progress import track
+from stanchion.ops._arrays import HOST, Placement
 from stanchion.serve.embeddings._vectors import Vectors, spans, unit_rows
 
 FEWEST_TO_HOLD_OUT = 30
@@ -16,7 +17,7 @@ _MOST_HELD_OUT, _MOST_SAMPLED = 2000, 10_000
 
 @dataclass(frozen=True)
 class Moments:
-    """Sums over the pairs of a new embedding x and an old one y."""
+    """Sums over the pairs of a new embedding x and an old one y. They are always on the host."""
 
     count: int
     x: Vectors
@@ -24,15 +25,19 @@ class Moments:
     xx: Vectors
     xy: Vectors
     yy: Vectors
+    work: Placement = HOST  # where products and decompositions are made
 
     @classmethod
-    def of(cls, x: Vectors, y: Vectors) -> Self:
-        sums = x.sum(0, np.float64), y.sum(0, np.float64), x.T @ x, x.T @ y, y.T @ y
-        return cls(len(x), *(np.asarray(total, np.float64) for total in sums))
+    def of(cls, x: Vectors, y: Vectors, work: Placement) -> Self:
+        # On a GPU in float64, which no setting turns into TF32.
+        a, b = (work.place(rows).double() for rows in (x, y)) if work.is_gpu else (x, y)
+        products = map(HOST.place, (a.T @ a, a.T @ b, b.T @ b))
+        xx, xy, yy = (np.asarray(product, np.float64) for product in products)
+        return cls(len(x), x.sum(0, np.float64), y.sum(0, np.float64), xx, xy, yy, work)
 
     def plus(self, other: Self, sign: int = 1) -> Self:
-        names = [field.name for field in fields(self)]
-        return type(self)(*(getattr(self, name) + sign * getattr(other, name) for name in names))
+        names = "count", "x", "y", "xx", "xy", "yy"
+        return replace(self, **{k: getattr(self, k) + sign * getattr(other, k) for k in names})
 
     def centred(self) -> Self:
         x, y, n = self.x, self.y, self.count
@@ -62,6 +67,7 @@ class Pairs:
         earlier: Self | None,
         seed: int,
         progress: bool,
+        work: Placement,
     ) -> Self:
         widths = new.shape[1], old.shape[1]
         factors: Any = np.random.default_rng(seed).integers(2**64, size=sum(widths), dtype="u8") | 1
@@ -71,7 +77,7 @@ class Pairs:
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
             if groups is not None:
                 hashes = _group_hashes(groups[span], seed) << 32 | hashes >> 32
-            moments = Moments.of(x, y)
+            moments = Moments.of(x, y, work)
             parts: list[Any] = [hashes, np.ones(len(x), np.int64), x, y]
             if pairs is not None:
                 moments = pairs.moments.plus(moments)

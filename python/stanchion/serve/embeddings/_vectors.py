@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion.common.fields import is_absent
-from stanchion.ops._arrays import as_floats
+from stanchion.ops._arrays import Array, as_floats
 
 Vectors = NDArray[np.floating[Any]]
 
@@ -21,12 +21,16 @@ def as_rows(name: str, value: Any) -> NDArray[Any]:
     rows: NDArray[Any] = (
         value if is_plain and not np.ma.is_masked(value) else as_floats(name, value)
     )
+    require_rows(name, rows)
+    return np.asarray(rows)
+
+
+def require_rows(name: str, rows: Array) -> None:
     if rows.ndim != 2 or not len(rows) or not 1 <= rows.shape[1] <= MOST_COLUMNS:
         raise ValueError(
             f"{name} must have a row per item, and 1 to {MOST_COLUMNS:,} columns; "
-            f"got shape {rows.shape}"
+            f"got shape {tuple(rows.shape)}"
         )
-    return np.asarray(rows)
 
 
 def as_pairs(new: Any, old: Any) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -67,6 +71,14 @@ def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArr
         block = block / largest[:, None]
         squares = np.einsum("ij,ij->i", block, block)
     return np.asarray(block / np.sqrt(squares)[:, None], np.float32)
+
+
+def unit_rows_on_gpu(name: str, rows: Array, chosen: slice) -> Array:
+    block = rows[chosen].double()
+    block = block / block.abs().amax(1, keepdim=True)
+    if not block.isfinite().all():
+        unit_rows(name, as_floats(name, rows), chosen)  # which names the row
+    return block / block.norm(dim=1, keepdim=True)
 
 
 def spread_rows(name: str, rows: NDArray[Any]) -> NDArray[np.float32]:

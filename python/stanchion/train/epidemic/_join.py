@@ -172,7 +172,7 @@ def _train(
             else:
                 served.append(reply[0])
                 row[:] = reply[1]
-        trainer.write(ops.robust_aggregate(rows, faulty=plan.trim, rule=rule))
+        trainer.write(ops.robust_aggregate(trainer.work.place(rows), faulty=plan.trim, rule=rule))
         # The latest round that some honest peer has surely reached.
         if (latest := sorted(served + [number] * (plan.trim + 1))[-1 - plan.trim]) > number:
             _log.warning("round %d, skipping to round %d, where the others are", number, latest)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import ops
+from stanchion.ops._arrays import HOST, Placement
 
 Matrix = NDArray[np.floating[Any]]
 Peers = NDArray[np.int64]
@@ -20,13 +21,14 @@ def check_choice(name: str, value: object, choices: Any) -> None:
         raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, got {value!r}")
 
 
-def combine(rows: Matrix, peers: Peers, trim: int, rule: Any) -> Matrix:
+def combine(rows: Matrix, peers: Peers, trim: int, rule: Any, work: Placement = HOST) -> Matrix:
     """The new model of each node i, from its own row and the rows `peers[i]`."""
     if rule in get_args(GraphRule):
         return np.array([_gossip(rows[i], rows[near], trim, rule) for i, near in enumerate(peers)])
     if rule == "mean":
         trim, rule = 0, "trimmed_mean"
-    return np.asarray(ops.robust_aggregate_round(rows, peers, faulty=trim, rule=rule))
+    results = ops.robust_aggregate_round(work.place(rows), peers, faulty=trim, rule=rule)
+    return np.asarray(HOST.place(results))
 
 
 def fixed_graph(nodes: int, degree: int, seed: int) -> Peers:

@@ -48,7 +48,7 @@ def simulate(
             )
     trainers = _trainers(nodes, seed)
     graph = fixed_graph(plan.nodes, plan.peers, seed) if rule in get_args(GraphRule) else None
-    aggregate = partial(combine, trim=plan.trim, rule=rule)
+    aggregate = partial(combine, trim=plan.trim, rule=rule, work=trainers[0].work)
     rows = np.empty((honest * (2 if attack else 1), trainers[0].size), trainers[0].dtype)
     rounds, numbers = [], range(1, plan.rounds + 1)
     for number in track(numbers, "training", total=plan.rounds, unit="round", progress=progress):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stanchion.ops._arrays import Placement
 from stanchion.train.epidemic._node import Node
 
 Vector = NDArray[np.floating[Any]]
@@ -25,6 +26,7 @@ class Trainer:
             raise TypeError("the model's parameters must be real, got complex ones")
         self._sizes = [p.numel() for p in self.parameters]
         self._device = self.parameters[0].device
+        self.work = Placement(self._device).gpu_or_host  # where to aggregate
         self.size = sum(self._sizes)
         is_double = any(p.dtype == torch.float64 for p in self.parameters)
         self.dtype = np.dtype("<f8" if is_double else "<f4")
@@ -54,12 +56,12 @@ class Trainer:
         for parameter, part in self._parts(out):
             part.copy_(parameter)
 
-    def write(self, vector: Vector) -> None:
+    def write(self, vector: Vector | torch.Tensor) -> None:
         for parameter, part in self._parts(vector):
             parameter.copy_(part)
 
-    def _parts(self, vector: Vector) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        parts = torch.from_numpy(vector).split(self._sizes)
+    def _parts(self, vector: Vector | torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        parts = torch.as_tensor(vector).split(self._sizes)
         for parameter, part in zip(self.parameters, parts, strict=True):
             yield parameter.detach(), part.view(parameter.shape)
 

@@ -1,0 +1,1 @@
+"""The Triton kernels. `stanchion.ops._gpu` lays out their input and launches them."""

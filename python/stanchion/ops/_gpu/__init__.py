@@ -1,0 +1,1 @@
+"""The GPU backends, a module per kernel. They take and return torch tensors."""
