@@ -63,6 +63,7 @@ class PretendGpu(TorchFunctionMode):
         if (device := options.get("device")) is not None and torch.device(device).type != "meta":
             return _moved(function(*args, **options | {"device": CPU}), device)
 
+        options.pop("driver", None)  # of an SVD, which the CPU refuses
         inputs = _tensors(args, options)
         if name in ("__getitem__", "__setitem__") and _is_there(args[0]):
             inputs = [args[0], *(value for value in args[2:] if isinstance(value, torch.Tensor))]
@@ -96,7 +97,7 @@ def install(patch, cuda_module):
         current_device=lambda: 0,
         get_device_capability=lambda _: (9, 0),
         device=nullcontext,
-        current_stream=lambda _: SimpleNamespace(cuda_stream=0),
+        current_stream=lambda _: SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
     )
     patch.setattr(devices, "cuda", cuda)
     patch.setattr(devices, "_cuda_module", lambda: cuda_module)

@@ -71,6 +71,9 @@ def test_auto_does_without_what_is_not_installed(gpu, launches, monkeypatch, cal
         with pytest.raises(RuntimeError, match="nvcc was not found"):
             call(rows, backend="cuda")
     launches.clear()
+    if triton:
+        monkeypatch.setattr(devices, "_triton_failure", lambda: "no C compiler")
+        assert (call(rows).device, launches) == (gpu, set())
     monkeypatch.setattr(devices, "_has_triton", lambda: False)
     assert (call(rows).device, launches) == (gpu, set())
     with pytest.raises(RuntimeError, match=r"'\.\[gpu\]'" if triton else "it has: cpu, cuda, ref"):

@@ -1,9 +1,11 @@
 """The methods, with their model or input on a GPU, against themselves on the CPU."""
 
 import copy
+import pickle
 import runpy
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -39,7 +41,10 @@ def test_scores_from_states(gpu, launches):
     assert launches == {"fill_costs", "transport"}
 
 
-def test_the_editor(gpu, launches, small_model, small_tokenizer, ordinary_text, facts, tmp_path):
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_editor(
+    gpu, launches, small_model, small_tokenizer, ordinary_text, facts, monkeypatch, fits
+):
     pytest.importorskip("rapidfuzz")
     from stanchion.repair.editing import Descent, Editor
 
@@ -51,9 +56,11 @@ def test_the_editor(gpu, launches, small_model, small_tokenizer, ordinary_text, 
         editor.remove(facts[1:2])
         return torch.cat([(w.cpu() - before[k]).ravel() for k, w in model.state_dict().items()])
 
+    if not fits:
+        monkeypatch.setattr(torch.linalg, "cholesky_ex", Mock(side_effect=torch.OutOfMemoryError))
     found, expected = change(small_model().to(gpu)), change(small_model())
     assert (found - expected).norm() < 0.01 * expected.norm()
-    assert launches == {"sweep", "plan"}
+    assert launches == ({"sweep", "plan"} if fits else set())
 
 
 @pytest.mark.parametrize("options", [{}, {"whiten": True}])
@@ -71,6 +78,15 @@ def test_the_adapter(gpu, launches, make_pairs, options):  # noqa: F811
     there[0][7] = 0
     with pytest.raises(ValueError, match="row 7"):
         adapter.transform(there[0])
+
+
+def test_a_pickled_adapter_needs_no_gpu(gpu, launches, make_pairs):  # noqa: F811
+    from stanchion.serve.embeddings import Adapter
+
+    new, old = make_pairs(200)
+    adapter = Adapter().partial_fit(*(torch.from_numpy(rows).to(gpu) for rows in (new, old)))
+    assert pickle.loads(pickle.dumps(adapter)).transform(new).shape == old.shape
+    assert not launches
 
 
 def test_the_nodes(gpu, launches):

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 _MODULES = {
     "cluster": ("grpc", "cryptography"),
-    "models": ("torch", "transformers"),
+    "models": ("torch", "transformers", "peft"),
     "plots": ("matplotlib",),
     "serve": ("aiohttp", "prometheus_client"),
 }

@@ -35,6 +35,8 @@ def obstacle(kernel: str, backend: str, given: torch.device | None) -> str | Non
         return None if _is_interpreted() else "torch finds no GPU, and TRITON_INTERPRET is not 1"
     if torch.version.hip or cuda.get_device_capability(device) < _OLDEST_CHIP:
         return "it needs an NVIDIA GPU of compute capability 8.0 or above"
+    if kernel != "scheduler" and (failure := _triton_failure()):
+        return f"Triton cannot start: {failure}"
     if backend == "cuda" and kernel in _HAVE_CUDA_STAGES:
         if (module := _cuda_module()) is None:
             return "nvcc was not found when Stanchion was installed"
@@ -60,6 +62,11 @@ def launch_cuda(name: str, tensors: list[Any], *numbers: float) -> None:
         getattr(_cuda_module(), name)(device.index, stream, *addresses, *numbers)
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        cuda.current_stream(device).synchronize()
+
+
 def upload(array: Any, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
@@ -80,6 +87,17 @@ def _current(device: torch.device) -> Iterator[None]:
 @cache
 def _has_triton() -> bool:
     return find_spec("triton") is not None
+
+
+@cache
+def _triton_failure() -> str | None:
+    """Triton builds its launcher at first use, which needs a C compiler and Python's headers."""
+    try:
+        if not _is_interpreted():
+            import_module("triton").runtime.driver.active.get_current_device()
+    except Exception as error:  # of several kinds, by what is missing
+        return str(error)
+    return None
 
 
 def _is_interpreted() -> bool:

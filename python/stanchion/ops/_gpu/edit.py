@@ -8,7 +8,7 @@ import torch
 import triton
 
 from stanchion._triton.edit import plan, sweep
-from stanchion.ops._gpu.devices import launch_triton
+from stanchion.ops._gpu.devices import launch_triton, wait_for
 
 _STRIP, _PLAN_BLOCK = 16, 1024
 _TILE_BYTES = 512  # what a warp loads at once, so that no sum along a row leaves its warp
@@ -38,6 +38,7 @@ class Solver:
             raise np.linalg.LinAlgError
         inverse = torch.eye(size, dtype=torch.float64, device=regularizer.device)
         inverse = torch.linalg.solve_triangular(factor, inverse, upper=True)
+        del factor
         scales = inverse.diagonal().clone()
         strips, self._tile = triton.cdiv(size, _STRIP), _TILE_BYTES // dtype.itemsize
         columns = triton.cdiv(size + out_features, self._tile) * self._tile
@@ -50,6 +51,7 @@ class Solver:
         progress, none = matrix.new_zeros(strips, dtype=torch.int64), matrix.new_zeros(columns)
         self._state = _State(matrix, progress, 0, diagonal, none, none)
         self._products = matrix.new_zeros(strips, columns)  # zero left of the diagonal, for good
+        wait_for(matrix.device)
 
     def edit(self, keys: torch.Tensor, targets: torch.Tensor, weight: float) -> None:
         with self._lock:
@@ -71,7 +73,9 @@ class Solver:
             state, (size, outputs) = self._state, self._sizes
             self._sweep(state, state.diagonal)  # any key will do
             found = state.matrix[:size, size : size + outputs].T
-            return found.clone(memory_format=torch.contiguous_format)
+            found = found.clone(memory_format=torch.contiguous_format)
+            wait_for(found.device)  # the next call may come on another stream
+            return found
 
     def _sweep(self, state: _State, key: torch.Tensor) -> None:
         tensors = state.matrix, state.progress, state.c, state.v, key, self._products

@@ -30,10 +30,18 @@ def with_triton(
     largest = products.abs().amax((1, 2), keepdim=True)
     is_in_range = (largest > 1e-250) & (largest < 1e300)
     scaled = torch.where(is_in_range, products / largest, 0)
-    u, _, vt = torch.linalg.svd(scaled, full_matrices=False)
+    # torch's default on a GPU is cuSOLVER's Jacobi method, which loses digits on large matrices.
+    is_large = scaled.is_cuda and max(scaled.shape[1:]) > _JACOBI_COLUMNS
+    u, _, vt = torch.linalg.svd(scaled, full_matrices=False, driver="gesvd" if is_large else None)
     if proper:
         u[:, :, -1] *= torch.linalg.det(u @ vt).sign()[:, None]
-    return (u @ vt).to(source.dtype), bool(is_in_range.all())
+    maps = u @ vt
+    maps = 1.5 * maps - 0.5 * _cubed(maps)  # a Newton step towards orthogonality
+    return maps.to(source.dtype), bool(is_in_range.all())
+
+
+def _cubed(maps: torch.Tensor) -> torch.Tensor:
+    return maps @ (maps.mT @ maps) if maps.shape[1] > maps.shape[2] else maps @ maps.mT @ maps
 
 
 def _products(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

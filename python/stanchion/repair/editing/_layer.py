@@ -48,18 +48,26 @@ class Layer:
         # Each fact is two rows, which count half.
         regularizer = np.multiply(unpack(self._packed_moment), 2 * self._scale, dtype=np.float64)
         outputs = len(as_matrix(self._site, self.base))
-        self.solver = ops.EditSolver(self._work.place(regularizer), outputs)
-        if len(keys):
-            self.solver.add(keys, targets)
+        try:
+            self.solver = _solved(self._work.place(regularizer), outputs, keys, targets)
+        except torch.OutOfMemoryError:
+            self.solver = _solved(regularizer, outputs, keys, targets)
         return self.solver
 
     @torch.inference_mode(False)
     def write(self, solver: ops.EditSolver) -> None:
         """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
         total = solver.delta
-        total += as_matrix(self._site, self.base if self._work.is_gpu else self._base_array)
+        total += as_matrix(self._site, self.base if torch.is_tensor(total) else self._base_array)
         self.edited = _empty_like(self.base)
         as_matrix(self._site, self.edited).copy_(torch.as_tensor(total))
+
+
+def _solved(regularizer: Any, outputs: int, keys: Any, targets: Any) -> ops.EditSolver:
+    solver = ops.EditSolver(regularizer, outputs)
+    if len(keys):
+        solver.add(keys, targets)
+    return solver
 
 
 def _empty_like(weight: torch.Tensor) -> torch.Tensor:

@@ -37,7 +37,10 @@ class Moments:
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         names = "count", "x", "y", "xx", "xy", "yy"
-        return replace(self, **{k: getattr(self, k) + sign * getattr(other, k) for k in names})
+        return replace(other, **{k: getattr(self, k) + sign * getattr(other, k) for k in names})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"work": HOST}  # a pickle may be opened where there is no GPU
 
     def centred(self) -> Self:
         x, y, n = self.x, self.y, self.count
