@@ -37,7 +37,7 @@ class Moments:
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         names = "count", "x", "y", "xx", "xy", "yy"
-        return replace(other, **{k: getattr(self, k) + sign * getattr(other, k) for k in names})
+        return replace(self, **{k: getattr(self, k) + sign * getattr(other, k) for k in names})
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"work": HOST}  # a pickle may be opened where there is no GPU
@@ -83,7 +83,7 @@ class Pairs:
             moments = Moments.of(x, y, work)
             parts: list[Any] = [hashes, np.ones(len(x), np.int64), x, y]
             if pairs is not None:
-                moments = pairs.moments.plus(moments)
+                moments = moments.plus(pairs.moments)
                 is_full = len(pairs.hashes) == _MOST_SAMPLED
                 wanted = hashes <= pairs.hashes[-1] if is_full else slice(None)
                 kept = pairs.hashes, pairs.copies, pairs.new, pairs.old
