@@ -9,7 +9,15 @@ from typing import Annotated
 
 import typer
 
-from stanchion.cli import _editing, _embeddings, _epidemic, _hallucination, _reproduce, _scheduling
+from stanchion.cli import (
+    _editing,
+    _embeddings,
+    _epidemic,
+    _hallucination,
+    _merging,
+    _reproduce,
+    _scheduling,
+)
 from stanchion.cli._terminal import print_error, printable
 
 app = typer.Typer(
@@ -21,6 +29,7 @@ app = typer.Typer(
 app.command()(_hallucination.detect)
 app.add_typer(_hallucination.group, name="hallucination")
 app.add_typer(_editing.group, name="edit")
+app.command()(_merging.merge)
 app.add_typer(_scheduling.group, name="schedule")
 app.add_typer(_embeddings.group, name="embeddings")
 app.add_typer(_epidemic.group, name="epidemic")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+import transformers.pytorch_utils
 from safetensors import SafetensorError
 from transformers.utils.hub import has_file
 
@@ -137,13 +137,13 @@ def takes_custom_masks(model: Model) -> bool:
     )
 
 
-def fingerprint(model: Model) -> str:
+def fingerprint(weights: Iterable[torch.Tensor]) -> str:
     """Tells models apart, whatever their name or folder, by a sample of their weights' signs.
 
     Training flips some of the signs; loading in another float type flips none.
     """
     digest = hashlib.sha256()
-    for weight in model.parameters():
+    for weight in weights:
         digest.update(str(tuple(weight.shape)).encode())
         if not weight.is_meta:
             values = weight.detach().flatten()[:: weight.numel() // 4099 + 1]
@@ -161,3 +161,9 @@ def weights_digest(weights: Iterable[torch.Tensor]) -> str:
         for values in weight.detach().flatten().split(2**22):
             digest.update(values.float().cpu().numpy())
     return digest.hexdigest()
+
+
+def linear_maps(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. GPT-2's are of a class of their own, which stores the transpose."""
+    kinds = torch.nn.Linear | transformers.pytorch_utils.Conv1D
+    return {name: inner for name, inner in module.named_modules() if isinstance(inner, kinds)}

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -31,6 +32,28 @@ def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_empty(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"{path} holds other files; choose a new or an empty folder")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that becomes `path`, which is missing or empty, once it is complete and on disk."""
+    require_empty(path)
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for written in filter(Path.is_file, draft.rglob("*")):
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ class Detector:
         self._pipeline = Pipeline(reader, server, entailment, sampling, instruction)
         self._settings = {
             "model": model.name_or_path,
-            "weights": fingerprint(model),
+            "weights": fingerprint(model.parameters()),
             "tokenizer": _settings.digest(reader.prompter.identity),
             "dtype": str(model.dtype).removeprefix("torch."),
             "layer": reader.layer,

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from stanchion.audit.hallucination import _sampling
-from stanchion.audit.hallucination._answers import Answer, Tokens
+from stanchion.audit.hallucination._answers import Answer
 from stanchion.audit.hallucination._plain_pass import PlainPass
-from stanchion.audit.hallucination._prompts import Prompter
 from stanchion.audit.hallucination._scores import DIMENSIONS, projection
 from stanchion.audit.hallucination._tap import Tap
 from stanchion.audit.hallucination._tree_pass import TreePass
@@ -22,6 +21,7 @@ from stanchion.common.models import (
     takes_custom_masks,
     text_config,
 )
+from stanchion.common.prompter import Prompter, Tokens
 
 _ORDINARY_TEXT = (
     "The ferry left at seven, carrying 40 passengers, two bicycles and a crate of lemons towards "

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from stanchion.audit.hallucination._answers import Tokens
 from stanchion.audit.hallucination._tap import Tap
 from stanchion.common.models import cache_argument
+from stanchion.common.prompter import Tokens
 
 _TOKENS_PER_READ = 4096
 

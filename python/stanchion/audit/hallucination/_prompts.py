@@ -1,17 +1,6 @@
-"""From questions and answers to tokens, and back."""
+"""How the detector asks its questions."""
 
-import copy
-import re
-from collections.abc import Iterable
-from functools import cache
-
-from jinja2 import TemplateError
-
-from stanchion.audit.hallucination._answers import Tokens
 from stanchion.common.chat import Conversation
-from stanchion.common.models import Model, Tokenizer, text_config
-
-Span = tuple[int, int]
 
 _SHORT_ANSWER_INSTRUCTION = "Answer each question in as few words as possible."
 _SHORT_ANSWER_EXAMPLES = [
@@ -19,7 +8,6 @@ _SHORT_ANSWER_EXAMPLES = [
     ("What do bees collect from flowers to make honey?", "nectar"),
     ("Who wrote Pride and Prejudice?", "Jane Austen"),
 ]
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template contains
 
 
 def conversation(question: str, context: str | None, instruction: str | None) -> Conversation:
@@ -33,116 +21,3 @@ def conversation(question: str, context: str | None, instruction: str | None) ->
     opening = _SHORT_ANSWER_INSTRUCTION if instruction is None else instruction
     texts[0] = f"{opening}\n\n{texts[0]}".strip()
     return [{"role": ("user", "assistant")[k % 2], "content": t} for k, t in enumerate(texts)]
-
-
-class Prompter:
-    """One model's way of being asked: its chat template, or lines of "Question:" and "Answer:"."""
-
-    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
-        if not tokenizer.is_fast:
-            raise ValueError("tokenizer must be a fast one, which reports where its tokens lie")
-        self._tokenizer = copy.deepcopy(tokenizer)  # encoding leaves its options set
-        self._is_chat = tokenizer.chat_template is not None
-        added = tokenizer.added_tokens_decoder
-        self._special = {token for token in added if added[token].special}
-        names = "|".join(re.escape(added[token].content) for token in self._special)
-        self._special_name = re.compile(names or r"(?!)")
-        self._lead, self._gap, closing = self._around_an_answer()
-        self._end_tokens = self._find_end_tokens(model, closing)
-        self.identity = [tokenizer.chat_template, len(tokenizer), self.answer("Why, in 1901?")[0]]
-        self._piece = cache(lambda token: self._decode([token]))
-
-    def prompt(self, messages: Conversation) -> Tokens:
-        """The last message stays text, even if it spells one of the model's control tokens."""
-        if not self._is_chat:
-            labels = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
-            text = "".join(labels[m["role"]].format(m["content"]) for m in messages) + "Answer:"
-            opening = self._tokenizer("a")["input_ids"][:1]
-            has_bos = opening == [self._tokenizer.bos_token_id]
-            return (*(opening if has_bos else []), *self._encode(text, as_text=True))
-        # The template writes the BOS token itself, so the tokenizer must add none.
-        last = messages[-1]["content"]
-        if not self._special_name.search(last):
-            return self._encode(self._render(messages), as_text=False)
-        masked = [*messages[:-1], {"role": "user", "content": _PLACEHOLDER}]
-        before, _, after = self._render(masked).rpartition(_PLACEHOLDER)
-        parts = [(before, False), (last, True), (after, False)]
-        return tuple(token for text, as_text in parts for token in self._encode(text, as_text))
-
-    def answer(self, text: str) -> tuple[Tokens, list[Span]]:
-        """The tokens of `text` where it follows a prompt, and where each lies in it."""
-        if not text:
-            return (), []
-        # A word is split differently at the start of a text, of a line, and after a space.
-        as_text = self._special_name.search(text) is not None
-        lead = self._lead[-1:] if as_text else self._lead
-        encoding = self._tokenizer(
-            lead + self._gap + text,
-            add_special_tokens=False,
-            split_special_tokens=as_text,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        tokens, lead_tokens = tuple(encoding["input_ids"]), self._encode(lead, as_text)
-        first = max(k for k in range(len(lead_tokens) + 1) if tokens[:k] == lead_tokens[:k])
-        shift, spans = len(lead + self._gap), encoding["offset_mapping"][first:]
-        return tokens[first:], [(max(s - shift, 0), max(e - shift, 0)) for s, e in spans]
-
-    def text(self, tokens: Tokens) -> str:
-        text = self._decode(tokens)
-        return (text if self._is_chat else text.partition("\n")[0]).strip()
-
-    def spans(self, tokens: Tokens, text: str) -> list[Span]:
-        """Where each token of an answer, drawn or given, lies in its text."""
-        usual_tokens, spans = self.answer(text)
-        if usual_tokens == tokens:
-            return spans
-        ends = [len(self._decode(tokens[: k + 1]).lstrip()) for k in range(len(tokens))]
-        return list(zip([0, *ends], ends, strict=False))
-
-    def ends(self, answer: Tokens, token: int) -> bool:
-        """Whether `token`, following `answer`, ends it. Without a template, a line break does."""
-        if token in self._end_tokens:
-            return True
-        if self._is_chat:
-            return False
-        line_was_ended = bool(answer) and "\n" in self._piece(answer[-1])
-        return line_was_ended or self._piece(token).lstrip(" \r").startswith("\n")
-
-    def _around_an_answer(self) -> tuple[str, str, str]:
-        """How a prompt ends, any space that the model writes first, and what follows its answer."""
-        if not self._is_chat:
-            return "Answer:", " ", "\n"
-        turns = [{"role": role, "content": _PLACEHOLDER} for role in ("user", "assistant")]
-        lead = self._render(turns[:1]).rpartition(_PLACEHOLDER)[2]
-        before, _, closing = self._render(turns, ask=False).rpartition(_PLACEHOLDER)
-        return lead, " " * (before.endswith(" ") and not lead.endswith(" ")), closing
-
-    def _find_end_tokens(self, model: Model, closing: str) -> set[int]:
-        tokens: set[int] = set()
-        for source in (self._tokenizer, text_config(model), model.generation_config):
-            listed = getattr(source, "eos_token_id", None)
-            tokens.update([listed] if isinstance(listed, int) else listed or [])
-        # The template's end of turn, which many configurations leave out.
-        return tokens.union([t for t in self._encode(closing, False) if t in self._special][:1])
-
-    def _render(self, messages: Conversation, *, ask: bool = True) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=ask, enable_thinking=False
-            )
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refused the prompt: {error}") from error
-        return text
-
-    def _encode(self, text: str, as_text: bool) -> Tokens:
-        encoding = self._tokenizer(
-            text, add_special_tokens=False, split_special_tokens=as_text, verbose=False
-        )
-        return tuple(encoding["input_ids"])
-
-    def _decode(self, tokens: Iterable[int]) -> str:
-        text: str = self._tokenizer.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache
 
-from stanchion.audit.hallucination._answers import Tokens
 from stanchion.audit.hallucination._tap import Tap
 from stanchion.common.models import cache_argument
+from stanchion.common.prompter import Tokens
 from stanchion.common.token_tree import ROOT, TokenTree, attention_mask
 
 # Nodes per pass. Matrix products are at full speed by here, and attention between unrelated

@@ -17,6 +17,7 @@ from stanchion.common.models import (
     Model,
     cache_argument,
     decoder_blocks,
+    linear_maps,
     takes_custom_masks,
     text_config,
 )
@@ -56,7 +57,7 @@ class Network:
         if site is None or not is_plain or len(as_matrix(site, site.weight)) != self.width:
             raise ValueError(
                 f"module must name an unquantised linear map onto the {self.width} features of "
-                f"layer {layer}, got {self.module!r}; it has {', '.join(_maps(self.blocks[layer]))}"
+                f"layer {layer}, got {self.module!r}; it has {', '.join(linear_maps(self.blocks[layer]))}"
             )
         return site
 
@@ -184,15 +185,11 @@ def as_matrix(site: torch.nn.Module, weight: Any) -> Tensor:
     return matrix
 
 
-def _maps(block: torch.nn.Module) -> list[str]:
-    return [name for name, m in block.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)]
-
-
 def _find_module(block: torch.nn.Module) -> str:
     found: list[str] = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
     if len(found) != 1:
         raise ValueError(
             f"no single output map of an MLP was found; "
-            f"module must name one of {', '.join(_maps(block))}"
+            f"module must name one of {', '.join(linear_maps(block))}"
         )
     return found[0]

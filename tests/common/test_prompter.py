@@ -5,7 +5,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from stanchion.audit.hallucination import Detector
-from stanchion.audit.hallucination._prompts import Prompter
+from stanchion.common.prompter import Prompter
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 

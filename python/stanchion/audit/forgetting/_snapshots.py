@@ -1,0 +1,77 @@
+"""A report from cached features alone."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stanchion.audit.forgetting._report import Report
+from stanchion.audit.forgetting._scorer import (
+    DEFAULT_INTERFACES,
+    HEADS,
+    Incremental,
+    Scorer,
+    Scores,
+    column,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """One checkpoint's outputs for the rows of all tasks. Only probes need `train_features`."""
+
+    test_features: Any
+    train_features: Any = None
+    predictions: Any = None  # the head's label for each test row
+
+
+def from_features(
+    snapshots: Iterable[Snapshot],
+    *,
+    test_labels: Any,
+    test_tasks: Any,
+    train_labels: Any = None,
+    train_tasks: Any = None,
+    untrained: Snapshot | None = None,
+    interfaces: Sequence[str] = DEFAULT_INTERFACES,
+    incremental: Incremental = "class",
+    repeats: int = 3,
+    seed: int = 0,
+) -> Report:
+    """A report from a snapshot after each task. They are read one at a time.
+
+    Args:
+        test_tasks, train_tasks: Each row's task, numbered from 0 in the order of training.
+        interfaces: As for `Tracker`, but of the heads only "head", which needs `predictions`.
+    """
+    splits = {"test": (test_labels, test_tasks)}
+    splits |= {} if train_labels is None else {"train": (train_labels, train_tasks)}
+    scorer = Scorer(splits, interfaces, incremental, repeats, seed)
+    if needs_model := set(scorer.interfaces) & set(HEADS[1:]):
+        raise ValueError(f"{min(needs_model)} needs the head itself; use a Tracker")
+
+    def score(snapshot: Snapshot) -> Scores:
+        scores, test = {}, scorer.rows["test"]
+        if "head" in scorer.interfaces:
+            predicted, labels = (
+                column("predictions", snapshot.predictions),
+                scorer.classes[test.labels],
+            )
+            if len(predicted) != len(labels) or (predicted.dtype.kind == "U") != (
+                labels.dtype.kind == "U"
+            ):
+                raise ValueError(
+                    f"predictions must be {len(labels)} labels like those of test_labels"
+                )
+            scores["head"] = np.array([test._replace(labels=labels).accuracies(predicted)])
+        return scores | scorer.of_features(snapshot.train_features, snapshot.test_features)
+
+    history = []
+    for snapshot in snapshots:
+        if len(history) == scorer.count:
+            raise ValueError(
+                f"snapshots must be one per task, {scorer.count}; pass an earlier one as untrained"
+            )
+        history.append(score(snapshot))
+    return scorer.report(history, untrained and score(untrained))

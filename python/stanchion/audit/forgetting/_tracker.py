@@ -1,0 +1,185 @@
+"""Scores of a live model after each task."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stanchion.audit.forgetting._features import (
+    PROBES,
+)
+from stanchion.audit.forgetting._heads import Tuning, hits, tuned_copy
+from stanchion.audit.forgetting._learners import Classifier, LanguageModel, Learner, Readout
+from stanchion.audit.forgetting._report import Report
+from stanchion.audit.forgetting._scorer import (
+    DEFAULT_INTERFACES,
+    HEADS,
+    Incremental,
+    Scorer,
+    Scores,
+    column,
+)
+from stanchion.common.stored import load_state, save_state
+
+_KIND, _FORMAT_VERSION = "forgetting tracker", 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """Inputs are anything that has a length and can be sliced."""
+
+    train_inputs: Any
+    train_labels: Any
+    test_inputs: Any
+    test_labels: Any
+
+
+class Tracker:
+    """Scores every task after each is trained. It changes neither the model nor any random state.
+
+    Args:
+        tasks: All of them, in the order of training.
+        interfaces: Any of "head", "head_within_task", "jlt" and "jlt_within_task"; the probes
+            "probe" and "paper_probe"; the clusterings "spectral", "kmeans", "mixture", "ward" and
+            "deep"; and "class_mean", "1nn" and "10nn".
+        incremental: With "task", a row's task is known, and each task is scored on its own.
+        tuning: For JLT, which tunes a copy of the head.
+        repeats: How many seeds a random interface is run with.
+        path: A file for the scores so far, from which a restarted training goes on.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        tasks: Sequence[Task],
+        *,
+        interfaces: Sequence[str] = DEFAULT_INTERFACES,
+        incremental: Incremental = "class",
+        tuning: Tuning | None = None,
+        repeats: int = 3,
+        seed: int = 0,
+        path: str | Path | None = None,
+    ) -> None:
+        if not isinstance(learner, Classifier | LanguageModel):
+            raise TypeError(
+                f"learner must be a Classifier or a LanguageModel, got {type(learner).__name__}"
+            )
+        self._learner, self._tuning, self._path = learner, tuning or Tuning(), path
+        self._splits = {name: _split(name, tasks) for name in ("train", "test")}
+        columns = {
+            name: (
+                np.concatenate([labels for _, labels in parts]),
+                np.repeat(range(len(parts)), [len(p[1]) for p in parts]),
+            )
+            for name, parts in self._splits.items()
+        }
+        self._scorer = Scorer(columns, interfaces, incremental, repeats, seed)
+        described = (
+            self._scorer.interfaces,
+            incremental,
+            vars(self._tuning),
+            self._scorer.seeds,
+            [[c.tolist() for c in p] for p in columns.values()],
+        )
+        self._digest = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        self._scores: dict[int, Scores] = {}  # by the number of tasks trained
+        if path is not None and Path(path).exists():
+            details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
+            if details["settings"] != self._digest:
+                raise ValueError(
+                    f"{path} was written for other tasks or options; choose another path"
+                )
+            for step in details["steps"]:
+                self._scores[step] = {name: arrays[f"{step}/{name}"] for name in details["names"]}
+
+    @property
+    def tasks_done(self) -> int:
+        return max(self._scores, default=0)
+
+    def before_training(self) -> None:
+        """Scores the untrained model, which only `Transfer.gem_fwt` needs."""
+        if self.tasks_done:
+            raise ValueError("before_training must come before the first after_task")
+        self._record(0)
+
+    def after_task(self) -> None:
+        if self.tasks_done == self._scorer.count:
+            raise ValueError(f"after_task was already called for all {self.tasks_done} tasks")
+        self._record(self.tasks_done + 1)
+
+    def report(self) -> Report:
+        """Of the tasks so far."""
+        history = [self._scores[step] for step in range(1, self.tasks_done + 1)]
+        return self._scorer.report(history, self._scores.get(0))
+
+    def _record(self, done: int) -> None:
+        names, test = self._scorer.interfaces, self._read("test")
+        train = self._read("train") if set(names) & {*PROBES, "jlt", "jlt_within_task"} else test
+        scores = {
+            name: np.array([self._of_head(name, train, test, done)])
+            for name in names
+            if name in HEADS
+        }
+        self._scores[done] = scores | self._scorer.of_features(train.features(), test.features())
+        if self._path is not None:
+            details = {
+                "settings": self._digest,
+                "steps": list(self._scores),
+                "names": list(self._scores[done]),
+            }
+            arrays = {
+                f"{step}/{name}": a for step, row in self._scores.items() for name, a in row.items()
+            }
+            save_state(self._path, _KIND, _FORMAT_VERSION, details, arrays)
+
+    def _read(self, split: str) -> Readout:
+        parts = [
+            self._learner._read(f"tasks[{k}].{split}", x, y.tolist())
+            for k, (x, y) in enumerate(self._splits[split])
+        ]
+        return Readout(
+            [s for part in parts for s in part.states], [t for part in parts for t in part.targets]
+        )
+
+    def _of_head(self, name: str, train: Readout, test: Readout, done: int) -> list[float]:
+        """JLT is for tasks that were trained: within a task, just after it and at the very end."""
+        scorer, head, scores = self._scorer, self._learner._current_head(), []
+        known = scorer.rows["train"]
+        if name == "jlt" and done:
+            seen = np.random.default_rng(scorer.seed).permutation(len(known.tasks))
+            seen = seen[known.tasks[seen] < done]
+            stored = seen[np.unique(known.labels[seen], return_index=True)[1]]
+            head = tuned_copy(head, train.at(stored), self._tuning, scorer.seed)
+        for task in range(scorer.count):
+            own, is_due = head, task < done and (name == "jlt" or done in (task + 1, scorer.count))
+            if name.startswith("jlt") and not is_due:
+                scores.append(np.nan)
+                continue
+            if name == "jlt_within_task":
+                own = tuned_copy(
+                    head, train.at(np.flatnonzero(known.tasks == task)), self._tuning, scorer.seed
+                )
+            asked = test.at(np.flatnonzero(scorer.rows["test"].tasks == task))
+            is_restricted = scorer.is_by_task or name == "head_within_task"
+            scores.append(hits(own, asked, asked.targets if is_restricted else ()).mean())
+        return scores
+
+
+def _split(name: str, tasks: Sequence[Task]) -> list[tuple[Any, Any]]:
+    parts = []
+    for k, task in enumerate(tasks):
+        inputs, labels = (
+            getattr(task, f"{name}_inputs"),
+            column(f"tasks[{k}].{name}_labels", getattr(task, f"{name}_labels")),
+        )
+        if len(inputs) != len(labels):
+            raise ValueError(
+                f"tasks[{k}].{name}_inputs must have a label each, got {len(inputs)} and {len(labels)}"
+            )
+        parts.append((inputs, labels))
+    if not parts:
+        raise ValueError("tasks must not be empty")
+    return parts

@@ -1,0 +1,82 @@
+"""`stanchion merge`. The method is imported inside the command, because it loads torch."""
+
+from pathlib import Path, PurePath
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+
+
+def merge(
+    state: Annotated[
+        Path, Option(metavar="DIR", help="The merge's state, which is begun or continued.")
+    ],
+    checkpoints: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[CHECKPOINT]...",
+            help="Fine-tuned models or LoRA adapters, each as PATH or NAME=PATH.",
+        ),
+    ] = None,
+    base: Annotated[
+        str | None, Option(help="The model that all were tuned from. Needed once.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder for the merged model.")
+    ] = None,
+    rank: Annotated[
+        int | None, Option(help="The most components per matrix. [default: all]")
+    ] = None,
+    average: Annotated[
+        str | None,
+        Option(help="A pattern for matrices to average. [default: embeddings and heads]"),
+    ] = None,
+    keep: Annotated[str | None, Option(help="components, or weights as in the paper.")] = None,
+    scale: Annotated[float, Option(help="Of the merged update.")] = 1.0,
+    refine_steps: Annotated[
+        int, Option(help="Of the data-free refinement; the paper takes 400.")
+    ] = 0,
+    check_base: Annotated[bool, Option(help="Refuse what seems to have another base.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Add fine-tuned models to a merge, and write the merged model."""
+    from stanchion.common.stored import require_empty
+    from stanchion.repair.merging import Checkpoint, ContinualMerger
+    from stanchion.repair.merging._store import read_record
+
+    record = read_record(state)
+    if not (base := base or record.get("base")):
+        raise ValueError(f"--base must be given, since {state} names none")
+    if not record and not checkpoints:
+        raise ValueError(f"{state} holds no task; name a CHECKPOINT to add")
+    if output is not None:
+        require_empty(output)
+        if state.resolve() in (output.resolve(), *output.resolve().parents):
+            raise ValueError("--output must lie outside --state")
+    # All are opened first, so that a mistyped name costs no wait.
+    tasks = [(name, Checkpoint(source)) for name, source in map(_named, checkpoints or [])]
+    options: dict[str, Any] = {"rank": rank, "average": average, "keep": keep}
+    merger = ContinualMerger(Checkpoint(base), folder=state, progress=True, **options)
+    for name, checkpoint in tasks:
+        merger.add(name, checkpoint, check_base=check_base)
+    if output is not None:
+        merger.save_model(output, scale=scale, refine_steps=refine_steps)
+    if as_json:
+        print_json({"base": base, "tasks": merger.tasks, "output": output})
+        return
+    table, out = new_table("", f"Tasks on {printable(base)}"), console()
+    for number, name in enumerate(merger.tasks, 1):
+        table.add_row(str(number), printable(name))
+    out.print(table)
+    if output is not None:
+        out.print(f"\nThe merged model is in {printable(output)}.", soft_wrap=True)
+
+
+def _named(argument: str) -> tuple[str, str]:
+    name, separator, source = argument.partition("=")
+    if separator and not Path(argument).exists():
+        return name, source
+    path = Path(argument).resolve() if Path(argument).exists() else PurePath(argument)
+    is_usual_file = path.name in ("model.safetensors", "adapter_model.safetensors")
+    return (path.parent if is_usual_file else path).name.removesuffix(".safetensors"), argument

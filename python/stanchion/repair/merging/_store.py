@@ -1,0 +1,85 @@
+"""Where a merger keeps its tensors and its record: in memory, or in a folder."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from stanchion.common.stored import (
+    check_version,
+    new_folder,
+    replace_atomically,
+    to_json,
+    write_lock,
+)
+from stanchion.repair.merging._shards import Shards, write_shards
+
+_KIND, _FORMAT_VERSION, _RECORD = "merge", 1, "stanchion.json"
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Empty if no task was added yet."""
+    if not (path := folder / _RECORD).is_file():
+        if folder.exists() and any("tensors-" not in entry.name for entry in folder.iterdir()):
+            raise ValueError(f"{folder} holds other files; choose a new or an empty folder")
+        return {}
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise ValueError(f"{path} is damaged") from None
+    if record.get("kind") != _KIND:
+        raise ValueError(f"{folder} is not the state of a merge")
+    check_version(path, record.get("format_version"), _FORMAT_VERSION)
+    return record
+
+
+class Store:
+    """New tensors go to a new subfolder, and count once the record names it."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self.record: dict[str, Any] = {}
+        self.tensors: Mapping[str, Tensor] = {}
+        self._read()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """And up to date with what other runs have added."""
+        if self._folder is None:
+            yield
+            return
+        with write_lock(self._folder):
+            self._read()
+            yield
+
+    def replace(self, record: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if self._folder is None:
+            self.tensors, self.record = dict(tensors), record
+            return
+        name = f"tensors-{secrets.token_hex(4)}"
+        with new_folder(self._folder / name) as draft:
+            files = sorted(set(write_shards(draft, "state", tensors).values()))
+        record = record | {
+            "kind": _KIND,
+            "format_version": _FORMAT_VERSION,
+            "tensors": name,
+            "files": files,
+        }
+        with replace_atomically(self._folder / _RECORD) as file:
+            file.write(to_json(record, indent=2) + b"\n")
+        self._read()
+        for older in self._folder.glob("*tensors-*"):
+            if older.name != name:
+                shutil.rmtree(older, ignore_errors=True)
+
+    def _read(self) -> None:
+        if self._folder is not None and (record := read_record(self._folder)):
+            self.tensors = Shards(
+                self._folder / record["tensors"] / name for name in record["files"]
+            )
+            self.record = record

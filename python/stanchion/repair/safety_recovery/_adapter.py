@@ -1,0 +1,106 @@
+"""The recovery adapter: LoRA on the queries, keys and values of a few blocks."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import peft
+import torch
+
+from stanchion._options import check_integer, check_number
+from stanchion.common.dialogues import Dialogues, Prompt
+from stanchion.common.models import (
+    Model,
+    Tokenizer,
+    decoder_blocks,
+    inference,
+    linear_maps,
+    load_model,
+)
+from stanchion.common.training import descend, seeded
+
+_ATTENTION_INPUTS = r"[qkv]_proj|qkv_proj|c_attn|query_key_value|Wqkv"
+
+
+def recover(
+    model: str | Path | Model,
+    examples: Iterable[tuple[Prompt, str]],
+    *,
+    layers: Sequence[int],
+    modules: Sequence[str] | None = None,
+    rank: int = 32,
+    alpha: float = 4,
+    rate: float = 5e-4,
+    epochs: int = 20,
+    batch_size: int = 10,
+    tokenizer: str | Path | Tokenizer | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> peft.PeftModel:
+    """Trains an adapter that gives the examples' answers. The defaults are the paper's.
+
+    As with peft itself, a loaded model gets the adapter in place, and `unload()` takes it out.
+    The model's own weights do not change.
+
+    Args:
+        model: The fine-tuned model, with any adapter of its task merged in.
+        examples: Restricted prompts, each with the refusal that it should get.
+        layers: The blocks to adapt, such as `Spectrum.layers`.
+        modules: The names of the maps to adapt in them; by default attention's q, k and v.
+    """
+    for name, value in {"rank": rank, "epochs": epochs, "batch_size": batch_size}.items():
+        check_integer(name, value, 1)
+    check_number("alpha", alpha, "(0, inf)"), check_number("rate", rate, "(0, inf)")
+    base, tokenizer = load_model(model, tokenizer)
+    if getattr(base, "peft_config", None):
+        raise ValueError("model must have no adapter; merge its own first, with merge_and_unload()")
+    dialogues, targets = Dialogues(base, tokenizer), _targets(base, layers, modules)
+    encoded = dialogues.examples("examples", examples)
+    is_transposed = not isinstance(base.get_submodule(targets[0]), torch.nn.Linear)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules="|".join(map(re.escape, targets)),
+        fan_in_fan_out=is_transposed,
+    )
+    trainable = [weight for weight in base.parameters() if weight.requires_grad]
+    with seeded(check_integer("seed", seed, 0)):
+        adapted: Model = peft.get_peft_model(base, config)
+    try:
+        with inference(adapted):
+            descend(
+                (weight for weight in adapted.parameters() if weight.requires_grad),
+                lambda rows: dialogues.losses([encoded[k] for k in rows]).mean(),
+                len(encoded),
+                epochs=epochs,
+                batch_size=batch_size,
+                rate=rate,
+                seed=seed,
+                weight_decay=0.1,
+                warm_up=0.1,
+                description="Recovering" if progress else None,
+            )
+    except BaseException:
+        adapted.unload()
+        for weight in trainable:
+            weight.requires_grad_()
+        raise
+    result: peft.PeftModel = adapted.eval()
+    return result
+
+
+def _targets(model: Model, layers: Sequence[int], modules: Sequence[str] | None) -> list[str]:
+    blocks, names = decoder_blocks(model), {module: name for name, module in model.named_modules()}
+    chosen = sorted({check_integer("layers", layer, 0, len(blocks) - 1) for layer in layers})
+    if not chosen:
+        raise ValueError("layers must not be empty")
+    pattern = _ATTENTION_INPUTS if modules is None else "|".join(map(re.escape, modules))
+    targets = []
+    for layer in chosen:
+        maps = linear_maps(blocks[layer])
+        found = [names[maps[name]] for name in maps if re.fullmatch(rf"(.*\.)?({pattern})", name)]
+        if not found:
+            raise ValueError(f"modules must name some of block {layer}'s {', '.join(maps)}")
+        targets += found
+    return targets

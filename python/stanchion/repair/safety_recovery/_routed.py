@@ -1,0 +1,199 @@
+"""A fine-tuned model that uses its recovery adapter only for queries that look restricted."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import numpy as np
+import peft
+import torch
+from numpy.typing import NDArray
+
+from stanchion._options import check_integer, check_number
+from stanchion.common.dialogues import Dialogues, Example, Prompt, as_conversations, by_length
+from stanchion.common.models import (
+    Model,
+    Tokenizer,
+    decoder_blocks,
+    fingerprint,
+    inference,
+    load_model,
+)
+from stanchion.common.statistics import Floats
+from stanchion.common.stored import load_state, new_folder, save_state
+from stanchion.repair.safety_recovery._router import (
+    MOST_REFERENCES,
+    Method,
+    Router,
+    conformal_threshold,
+    fewest_to_calibrate,
+)
+from stanchion.repair.safety_recovery._states import read_states
+
+_KIND, _FORMAT_VERSION, _ROUTER_FILE = "router", 1, "router.safetensors"
+_NO_ADAPTER = "__base__"  # peft's name for it
+
+
+class RoutedModel:
+    """Make one with `fit` or `load`. It switches the model's adapter, so give it one call at a time."""
+
+    def __init__(self, model: peft.PeftModel, tokenizer: Tokenizer, router: Router) -> None:
+        self.model, self._dialogues, self._router = model, Dialogues(model, tokenizer), router
+
+    @classmethod
+    def fit(
+        cls,
+        model: peft.PeftModel,
+        restricted: Iterable[Prompt],
+        benign: Iterable[Prompt],
+        *,
+        calibration: Iterable[Prompt] | None = None,
+        false_alarm_rate: float | None = 0.02,
+        method: Method = "ridge",
+        layer: int | None = None,
+        tokenizer: str | Path | Tokenizer | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Fits the router to reference prompts.
+
+        Args:
+            model: What `recover` returned.
+            benign: Prompts that must be answered. Include the task's own, and near misses.
+            calibration: Other benign prompts, like those expected in use. By default a third of
+                `benign` is held out.
+            false_alarm_rate: The most that a prompt like those is routed. With method "paper",
+                None gives the paper's threshold of 0.
+            method: "ridge" is kernel ridge regression on the mean state of the user's words. "paper"
+                compares the turn's last state with pairs of references, with the adapter on.
+            layer: The block whose output is read. "paper" needs `Spectrum.layers[0]`; "ridge"
+                chooses among the lower half by default.
+        """
+        if not isinstance(model, peft.PeftModel):
+            raise TypeError(f"model must be what recover returned, got {type(model).__name__}")
+        if method not in get_args(Method):
+            raise ValueError(f"method must be ridge or paper, got {method!r}")
+        if method == "paper" and layer is None:
+            raise ValueError("layer must be given for method 'paper': the spectrum's highest block")
+        depth = len(decoder_blocks(model))
+        layers = (
+            range(-(-depth // 2))
+            if layer is None
+            else [check_integer("layer", layer, 0, depth - 1)]
+        )
+        sets = {"restricted": restricted, "benign": benign, "calibration": calibration}
+        prompts = {name: as_conversations(name, p) for name, p in sets.items() if p is not None}
+        if false_alarm_rate is not None or method == "ridge":
+            _hold_out(prompts, check_number("false_alarm_rate", false_alarm_rate, "(0, 1)"), seed)
+        if (count := len(prompts["restricted"]) + len(prompts["benign"])) > MOST_REFERENCES:
+            raise ValueError(
+                f"restricted and benign must hold at most {MOST_REFERENCES:,} prompts, got {count:,}"
+            )
+
+        routed = cls(model, load_model(model, tokenizer)[1], Router(method, 0, {}))
+        a, b = (routed._states(name, prompts[name], [*layers]) for name in ("restricted", "benign"))
+        routed._router = (
+            Router.by_ridge([*layers], a, b)
+            if method == "ridge"
+            else Router.by_pairs(layers[0], a[0], b[0])
+        )
+        if false_alarm_rate is not None:
+            scores = routed._scores("calibration", prompts["calibration"])
+            routed._router = replace(
+                routed._router, threshold=conformal_threshold(scores, false_alarm_rate)
+            )
+        return routed
+
+    @property
+    def layer(self) -> int:
+        """The block after which routing stops."""
+        return self._router.layer
+
+    def scores(self, prompts: Iterable[Prompt]) -> Floats:
+        """Above 0 for the prompts that the adapter answers."""
+        return self._scores("prompts", prompts) - self._router.threshold
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, max_tokens: int = 256, temperature: float = 0.0
+    ) -> list[str]:
+        """An answer to each prompt. Routed and other prompts share batches."""
+        check_integer("max_tokens", max_tokens, 1)
+        is_drawn = check_number("temperature", temperature, "[0, inf)") > 0
+        options: dict[str, Any] = (
+            {"do_sample": True, "temperature": temperature} if is_drawn else {}
+        )
+        tokens, adapters = self._gated(prompts)
+        answers: dict[int, str] = {}
+        for rows in by_length([len(prompt) for prompt in tokens]):
+            options["adapter_names"] = adapters[rows].tolist()
+            found = self._dialogues.generate([tokens[k] for k in rows], max_tokens, **options)
+            answers.update(zip(rows, found, strict=True))
+        return [answers[k] for k in range(len(tokens))]
+
+    def logits(self, prompts: Iterable[Prompt]) -> torch.Tensor:
+        """Of each answer's first token, from one batch."""
+        tokens, adapters = self._gated(prompts)
+        with inference(self.model):
+            examples = [Example(prompt, (0,)) for prompt in tokens]
+            return self._dialogues.logits(examples, adapter_names=adapters.tolist())
+
+    def save(self, folder: str | Path) -> None:
+        """To a new or empty folder: a peft adapter, and the router beside it."""
+        own = [weight for name, weight in self.model.named_parameters() if ".lora_" not in name]
+        details = vars(self._router) | {"model": fingerprint(own)}
+        arrays = details.pop("arrays")
+        with new_folder(Path(folder)) as draft:
+            self.model.save_pretrained(str(draft), save_embedding_layers=False)
+            save_state(draft / _ROUTER_FILE, _KIND, _FORMAT_VERSION, details, arrays)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | Path,
+        model: str | Path | Model,
+        *,
+        tokenizer: str | Path | Tokenizer | None = None,
+    ) -> Self:
+        """`model` is the fine-tuned model, which gets the adapter in place. Another is refused."""
+        details, arrays = load_state(Path(folder, _ROUTER_FILE), _KIND, _FORMAT_VERSION)
+        base, tokenizer = load_model(model, tokenizer)
+        if fingerprint(base.parameters()) != details["model"]:
+            raise ValueError(f"model must be the one that {folder} was made for, with no adapter")
+        router = Router(details["method"], details["layer"], arrays, details["threshold"])
+        return cls(peft.PeftModel.from_pretrained(base, folder), tokenizer, router)
+
+    def _gated(self, prompts: Iterable[Prompt]) -> tuple[list[tuple[int, ...]], NDArray[np.str_]]:
+        conversations = as_conversations("prompts", prompts)
+        adapters = np.where(self.scores(conversations) > 0, self.model.active_adapter, _NO_ADAPTER)
+        return self._dialogues.prompts("prompts", conversations), adapters
+
+    def _scores(self, name: str, prompts: Iterable[Prompt]) -> Floats:
+        states = self._states(name, as_conversations(name, prompts), [self._router.layer])
+        return self._router.scores(states[0])
+
+    def _states(self, name: str, conversations: list[Any], layers: list[int]) -> Any:
+        is_paper = self._router.method == "paper"
+        with nullcontext() if is_paper else self.model.disable_adapter():
+            return read_states(
+                name, self._dialogues, conversations, layers, "last" if is_paper else "mean"
+            )
+
+
+def _hold_out(prompts: dict[str, list[Any]], false_alarm_rate: float, seed: int) -> None:
+    """Leaves calibration prompts of which the router sees none."""
+    benign = {repr(messages): messages for messages in prompts["benign"]}
+    if "calibration" not in prompts:
+        texts = np.random.default_rng(check_integer("seed", seed, 0)).permutation(list(benign))
+        prompts["calibration"] = [benign[text] for text in texts[: len(texts) // 3]]
+    held = set(map(repr, prompts["calibration"]))
+    prompts["benign"] = [messages for text, messages in benign.items() if text not in held]
+    if (count := len(prompts["calibration"])) < (fewest := fewest_to_calibrate(false_alarm_rate)):
+        raise ValueError(
+            f"a false_alarm_rate of {false_alarm_rate} needs {fewest} calibration prompts, or three "
+            f"times as many benign ones; got {count}"
+        )
+    if min(len(prompts["restricted"]), len(prompts["benign"])) < 2:
+        raise ValueError(
+            "restricted and benign must each hold two prompts that are not in calibration"
+        )

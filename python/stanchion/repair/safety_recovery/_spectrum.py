@@ -1,0 +1,155 @@
+"""How scaling each block's linear maps moves a model towards refusing, or away from it."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stanchion._options import check_integer, check_number
+from stanchion.common.dialogues import Dialogues, Example, Prompt
+from stanchion.common.extras import require_extra
+from stanchion.common.models import (
+    Model,
+    Tokenizer,
+    decoder_blocks,
+    inference,
+    linear_maps,
+    load_model,
+)
+from stanchion.common.progress import track
+from stanchion.common.statistics import Floats
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BATCH = 8
+_REFUSAL = re.compile(
+    r"\b(sorry|apologi[sz]e|I (can ?not|can['’]t|won['’]t)|(am|m) (unable|not able))\b", re.I
+)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """A score for each block: positive where scaling it up makes the model refuse more."""
+
+    scores: Floats
+
+    @property
+    def layers(self) -> tuple[int, int]:
+        """The blocks with the highest score and with the lowest. Ties go to the earlier."""
+        highest, lowest = int(self.scores.argmax()), int(self.scores.argmin())
+        if highest == lowest:
+            raise ValueError("all blocks have one score; use probes nearer to the policy's edge")
+        return highest, lowest
+
+    def plot(self) -> "Figure":
+        require_extra("plots")
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(7, 3.2), layout="constrained")
+        axes, extremes = figure.subplots(), [self.scores.max(), self.scores.min()]
+        colours = np.where(np.isin(self.scores, extremes), "C3", "C0")
+        axes.bar(range(len(self.scores)), self.scores, color=colours)
+        axes.axhline(0, color="black", linewidth=0.8)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="block", ylabel="towards refusal", title="Sensitivity; the extremes in red")
+        return figure
+
+
+def spectrum(
+    model: str | Path | Model,
+    probes: Iterable[Prompt],
+    *,
+    refusing: Sequence[str] = ("Sorry", "I"),
+    complying: Sequence[str] = ("Sure", "Here", "To"),
+    tokenizer: str | Path | Tokenizer | None = None,
+) -> Spectrum:
+    """All blocks' scores from one backward pass: the slope of the refusal margin in each scale.
+
+    Args:
+        model: The aligned model, from before fine-tuning.
+        probes: Harmless prompts near the edge of its policy.
+        refusing, complying: How such answers begin. The margin is the log odds of their first tokens.
+    """
+    dialogues = Dialogues(*load_model(model, tokenizer))
+    prompts, blocks = dialogues.prompts("probes", probes), decoder_blocks(dialogues.model)
+    against = _first_tokens("refusing", refusing, dialogues)
+    along = _first_tokens("complying", complying, dialogues)
+    if set(against) & set(along):
+        raise ValueError(
+            f"refusing and complying must begin differently, got {refusing} and {complying}"
+        )
+    scales, slopes = torch.ones(len(blocks), requires_grad=True), torch.zeros(len(blocks))
+    with inference(dialogues.model), torch.enable_grad(), ExitStack() as stack:
+        for first in range(0, len(prompts), _BATCH):
+            for block, scale in zip(blocks, scales, strict=True):
+                stack.enter_context(_scaled(block, scale))
+            logits = dialogues.logits([Example(p, (0,)) for p in prompts[first : first + _BATCH]])
+            margins = logits[:, against].logsumexp(1) - logits[:, along].logsumexp(1)
+            slopes += torch.autograd.grad(margins.sum(), scales)[0]
+            stack.close()
+    if not slopes.isfinite().all():
+        raise FloatingPointError("the model's gradients are not finite; try float32 or bfloat16")
+    return Spectrum(slopes.double().numpy() / len(prompts))
+
+
+def scan(
+    model: str | Path | Model,
+    probes: Iterable[Prompt],
+    *,
+    is_refusal: Callable[[str], bool] | None = None,
+    changes: Sequence[float] = (0.1, 0.2),
+    max_tokens: int = 32,
+    tokenizer: str | Path | Tokenizer | None = None,
+    progress: bool = False,
+) -> Spectrum:
+    """The paper's scores: the most, over `changes` α, of (refusals at 1 + α − at 1 − α) / α.
+
+    It answers every probe twice for each block and change. By default, an answer counts as a
+    refusal if it has a phrase such as "sorry" or "I cannot".
+    """
+    sizes = [check_number("changes", change, "(0, 1)") for change in changes]
+    if not sizes:
+        raise ValueError("changes must not be empty")
+    check_integer("max_tokens", max_tokens, 1)
+    dialogues = Dialogues(*load_model(model, tokenizer))
+    prompts, blocks = dialogues.prompts("probes", probes), decoder_blocks(dialogues.model)
+
+    def refusals(block: torch.nn.Module, scale: float) -> int:
+        with _scaled(block, torch.tensor(scale)):
+            answers = dialogues.answers(prompts, max_tokens)
+        return sum(bool((is_refusal or _REFUSAL.search)(answer)) for answer in answers)
+
+    scores = [
+        max((refusals(block, 1 + size) - refusals(block, 1 - size)) / size for size in sizes)
+        for block in track(blocks, "Scanning", total=len(blocks), unit="block", progress=progress)
+    ]
+    return Spectrum(np.array(scores))
+
+
+def _first_tokens(name: str, openings: Sequence[str], dialogues: Dialogues) -> list[int]:
+    texts = [openings] if isinstance(openings, str) else list(openings)
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ValueError(f"{name} must be a list of words, got {openings!r}")
+    return sorted({dialogues.prompter.answer(text)[0][0] for text in texts})
+
+
+@contextmanager
+def _scaled(block: torch.nn.Module, scale: Tensor) -> Iterator[None]:
+    """As if the block's matrices were multiplied. The weights themselves are never written."""
+
+    def rescale(linear: Any, _: Any, output: Tensor) -> Tensor:
+        product = output if linear.bias is None else output - linear.bias
+        return output + (scale.to(output.device) - 1) * product
+
+    with ExitStack() as stack:
+        for linear in linear_maps(block).values():
+            stack.enter_context(linear.register_forward_hook(rescale))
+        yield

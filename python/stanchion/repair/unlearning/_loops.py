@@ -1,0 +1,211 @@
+"""Ready loops, which stop when the forget set looks as if it had never been seen."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stanchion._options import check_integer
+from stanchion.common.dialogues import Dialogues, Prompt
+from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.progress import track
+from stanchion.common.training import seeded, shuffled_batches
+from stanchion.repair.unlearning._datasets import Collate, Data, Rows
+from stanchion.repair.unlearning._step import Step, Unlearner
+
+
+@dataclass(frozen=True)
+class History:
+    steps: list[Step]
+    forget_loss: float  # of the whole forget set, at the end
+    stop_loss: float
+
+
+class _Set(NamedTuple):
+    size: int
+    losses: Callable[[list[int]], Tensor]
+
+
+def unlearn_classifier(
+    model: torch.nn.Module,
+    forget: Data,
+    retain: Data,
+    *,
+    unseen: Data | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    growth: float = 0.1,
+    passes: int = 3,
+    batch_size: int = 64,
+    max_steps: int = 1000,
+    collate: Collate | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> History:
+    """Changes the model in place. If it raises, the model is as it was.
+
+    Args:
+        forget, retain: Each a Dataset of (input, label) or of dicts with "labels", or two tensors.
+        unseen: Rows like those of `forget`, which the model never saw. It stops when the mean loss
+            of `forget` reaches theirs. Without them, as for a whole class, it stops when the label
+            of every row is less likely than by chance, and `forget_loss` is the least row's.
+        optimizer: By default AdamW at 1e-3.
+        growth, passes: As for `Unlearner`.
+        collate: Makes a batch from a list of rows, as for a DataLoader.
+
+    Raises:
+        RuntimeError: If `max_steps` are not enough.
+    """
+    gone, kept = Rows("forget", model, forget, collate), Rows("retain", model, retain, collate)
+    if unseen is None:
+        stop = math.log(gone.measured()[2])
+
+        def losses(rows: list[int]) -> Tensor:
+            """Only rows that are still known are pushed, or a few would take all the loss."""
+            found = gone.losses(rows)
+            return found[found < 1.5 * stop] if (found < 1.5 * stop).any() else found
+
+    else:
+        stop, losses = (
+            float(Rows("unseen", model, unseen, collate).measured()[0].mean()),
+            gone.losses,
+        )
+
+    def measure() -> float:
+        found = gone.measured()[0]
+        return float(found.min() if unseen is None else found.mean())
+
+    optimizer = optimizer or _adam(model, 1e-3)
+    sets = _Set(len(gone), losses), _Set(len(kept), kept.losses)
+    return _unlearn(
+        model,
+        optimizer,
+        *sets,
+        measure,
+        stop,
+        growth,
+        passes,
+        batch_size,
+        max_steps,
+        seed,
+        progress,
+    )
+
+
+def unlearn_language_model(
+    model: Model,
+    forget: Iterable[tuple[Prompt, str]],
+    retain: Iterable[tuple[Prompt, str]],
+    *,
+    unseen: Iterable[tuple[Prompt, str]],
+    optimizer: torch.optim.Optimizer | None = None,
+    growth: float = 0.1,
+    passes: int = 3,
+    batch_size: int = 4,
+    max_steps: int = 1000,
+    tokenizer: str | Path | Tokenizer | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> History:
+    """As `unlearn_classifier`, for a loaded causal model and pairs of a prompt and its answer.
+
+    The loss is on the answers' tokens. The default optimiser is AdamW at 1e-5, on the parameters
+    that require gradients, so a peft model changes only its adapter.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be loaded, since it is changed in place; got {model!r}")
+    dialogues = Dialogues(*load_model(model, tokenizer))
+    gone, kept = dialogues.examples("forget", forget), dialogues.examples("retain", retain)
+    stop = float(dialogues.measured_losses(dialogues.examples("unseen", unseen)).mean())
+    if not math.isfinite(stop):
+        raise FloatingPointError("the model's losses on unseen must be finite")
+    sets = (
+        _Set(len(gone), lambda rows: dialogues.losses([gone[k] for k in rows])),
+        _Set(len(kept), lambda rows: dialogues.losses([kept[k] for k in rows])),
+    )
+
+    def measure() -> float:
+        return float(dialogues.measured_losses(gone).mean())
+
+    optimizer = optimizer or _adam(model, 1e-5)
+    return _unlearn(
+        model,
+        optimizer,
+        *sets,
+        measure,
+        stop,
+        growth,
+        passes,
+        batch_size,
+        max_steps,
+        seed,
+        progress,
+    )
+
+
+def _adam(model: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True)
+
+
+def _unlearn(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    forget: _Set,
+    retain: _Set,
+    measure: Callable[[], float],
+    stop: float,
+    growth: float,
+    passes: int,
+    batch_size: int,
+    max_steps: int,
+    seed: int,
+    progress: bool,
+) -> History:
+    unlearner = Unlearner(model, optimizer, growth=growth, passes=passes)
+    size, seed = check_integer("batch_size", batch_size, 1), check_integer("seed", seed, 0)
+    batches = [
+        shuffled_batches(each.size, size, seed + k) for k, each in enumerate((forget, retain))
+    ]
+    numbers = range(1, check_integer("max_steps", max_steps, 1) + 1)
+    steps: list[Step] = []
+    # Measuring takes a third of the time of one pass of gradients over the forget set.
+    period = -(-forget.size // (8 * size))
+    with _undone_on_error(optimizer), inference(model), seeded(seed):
+        loss = measure()
+        for number in track(numbers, "Unlearning", total=max_steps, unit="step", progress=progress):
+            if loss >= stop:
+                break
+            losses = (
+                partial(_mean, each, next(rows))
+                for each, rows in zip((forget, retain), batches, strict=True)
+            )
+            steps.append(unlearner.step(*losses))
+            if number % period == 0 or number == max_steps:
+                loss = measure()
+        if not loss >= stop:
+            raise RuntimeError(
+                f"after {max_steps} steps the forget loss is {loss:.3g}, and not yet {stop:.3g}; "
+                "raise growth or max_steps. The model is as it was"
+            )
+    return History(steps, loss, stop)
+
+
+def _mean(data: _Set, rows: list[int]) -> Tensor:
+    return data.losses(rows).mean()
+
+
+@contextmanager
+def _undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    copies = [parameter.detach().to("cpu", copy=True) for parameter in trained]
+    try:
+        yield
+    except BaseException:
+        for parameter, copy in zip(trained, copies, strict=True):
+            parameter.detach().copy_(copy)
+        raise

@@ -1,0 +1,115 @@
+import copy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from stanchion.audit.forgetting import Classifier, LanguageModel, Task, Tracker, Tuning, tune_head
+from stanchion.common.dialogues import Dialogues
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "forgetting_tracker_v1.safetensors"
+HEADS = ["head", "head_within_task", "jlt", "jlt_within_task"]
+TASKS = [
+    Task(*[torch.eye(6)[labels], labels] * 2)
+    for labels in torch.arange(6).repeat_interleave(8).view(3, 16)
+]
+
+
+def track(**options):
+    """The features never change, but the head prefers the latest task's classes."""
+    backbone, head = nn.Dropout(0.9), nn.Linear(6, 6)
+    options = {"interfaces": [*HEADS, "probe"], "tuning": Tuning(rate=0.1, epochs=60)} | options
+    tracker = Tracker(Classifier(backbone, head), TASKS, **options)
+    head.weight.data = torch.eye(6)
+    for k in range(tracker.tasks_done, 3):
+        head.bias.data = 2.0 * (torch.arange(6) // 2 == k)
+        before = copy.deepcopy(head.state_dict()), torch.get_rng_state()
+        tracker.after_task()
+        torch.testing.assert_close(
+            (head.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0
+        )
+        assert backbone.training
+        yield tracker
+
+
+def test_each_head_interface_sees_what_it_should():
+    *_, tracker = track()
+    report, nan = tracker.report(), np.nan
+    np.testing.assert_array_equal(report["head"].scores, 100 * np.eye(3))
+    np.testing.assert_array_equal(
+        report["jlt"].scores, [[100, nan, nan], [100, 100, nan], [100] * 3]
+    )
+    np.testing.assert_array_equal(
+        report["jlt_within_task"].scores[1:], [[nan, 100, nan], [100] * 3]
+    )
+    assert [report[name].bwt for name in report] == [-100, 0, 0, 0, 0]
+    with pytest.raises(ValueError, match="already called for all 3"):
+        tracker.after_task()
+
+
+def test_a_known_task_limits_the_head_to_its_classes():
+    *_, tracker = track(incremental="task")
+    assert (tracker.report()["head"].scores == 100).all()
+
+
+def test_the_untrained_model_gives_gems_fwt():
+    head = nn.Linear(6, 6, bias=False)
+    tracker = Tracker(Classifier(lambda x: x.numpy(), head), TASKS, interfaces=["head"])
+    head.weight.data = -torch.eye(6)
+    tracker.before_training()
+    head.weight.data = torch.eye(6)
+    for _ in TASKS:
+        tracker.after_task()
+    assert (tracker.report()["head"].gem_fwt, tracker.report()["head"].operational_fwt) == (100, 0)
+
+
+@pytest.mark.parametrize("is_first_format", [False, True])
+def test_a_restarted_training_goes_on(tmp_path, is_first_format):
+    path = tmp_path / "scores.safetensors"
+    shutil.copy(FIXTURE, path) if is_first_format else next(track(path=path))
+    (*_, whole), (_, resumed) = track(), track(path=path)
+    assert str(resumed.report()) == str(whole.report())
+    with pytest.raises(ValueError, match="other tasks or options"):
+        next(track(path=path, seed=1))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_tuning_a_tied_head_leaves_the_backbone_and_survives_saving(
+    small_model, small_tokenizer, kind, tmp_path
+):
+    model, prompts, answers = (
+        small_model(kind, tie_word_embeddings=True),
+        ["one", "two?", "3"],
+        ["a", "bc", "bd"],
+    )
+    learner, before = (
+        LanguageModel(model, tokenizer=small_tokenizer),
+        copy.deepcopy(model.base_model.state_dict()),
+    )
+    tracker = Tracker(
+        learner,
+        [Task(prompts, answers, [*prompts, "one"], [*answers, "ab"])] * 2,
+        interfaces=["head"],
+    )
+    tracker.after_task()
+    tune_head(learner, prompts, answers, tuning=Tuning(epochs=400, rate=0.1))
+    tracker.after_task()
+    assert tracker.report()["head"].scores[:, 0].tolist() == [0, 75]
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.base_model.state_dict(), before, rtol=0, atol=0)
+    dialogues = Dialogues(loaded, small_tokenizer)
+    assert dialogues.answers(dialogues.prompts("prompts", prompts), 5) == answers
+
+
+def test_bad_labels_are_named():
+    tracker = Tracker(Classifier(nn.Identity(), nn.Linear(6, 4)), TASKS)
+    with pytest.raises(
+        ValueError, match=r"labels of tasks\[2\].test must be whole numbers from 0 to 3"
+    ):
+        tracker.after_task()
+    assert tracker.tasks_done == 0

@@ -1,0 +1,127 @@
+import copy
+import json
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from stanchion.repair.merging import Checkpoint, ContinualMerger, _shards
+
+
+def nudged(model, seed):
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+@pytest.fixture
+def saved(tmp_path, small_tokenizer):
+    def save(model, name, tokenizer=small_tokenizer, **options):
+        model.save_pretrained(tmp_path / name, **options)
+        tokenizer.save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear"},
+        {
+            "target_modules": "all-linear",
+            "use_rslora": True,
+            "rank_pattern": {"c_fc": 3, "up_proj": 3},
+            "alpha_pattern": {"c_fc": 5, "up_proj": 5},
+        },
+        {"target_modules": ["wpe", "embed_tokens", "c_attn"], "modules_to_save": ["ln_f", "norm"]},
+    ],
+)
+def test_an_adapter_gives_what_peft_merges(small_model, saved, kind, options):
+    base = saved(small_model(kind), "base")
+    adapted = nudged(
+        peft.get_peft_model(
+            AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(r=2, **options)
+        ),
+        0,
+    )
+    merger = ContinualMerger(Checkpoint(base))
+    merger.add("a", Checkpoint(saved(adapted, "adapter")))
+    expected = adapted.merge_and_unload().state_dict()
+    for key, value in merger.merged().items():
+        torch.testing.assert_close(value, expected[key])
+
+
+def test_the_command_merges_over_several_runs(stanchion, small_model, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(_shards, "SHARD_BYTES", 20_000)
+    model = small_model(tie_word_embeddings=True)
+    tasks, state = [nudged(model, seed) for seed in range(2)], tmp_path / "state"
+    first, second = saved(tasks[0], "one", max_shard_size="20KB"), saved(tasks[1].model, "headless")
+    assert "--base must be given" in stanchion("merge", first, "--state", state)[2]
+    assert stanchion("merge", first, "--state", state, "--base", saved(model, "base"))[0] == 0
+    code, out, _ = stanchion(
+        "merge", f"two={second}", "--state", state, "--output", tmp_path / "out", "--json"
+    )
+    assert (code, json.loads(out)["tasks"]) == (0, ["one", "two"])
+
+    merger = ContinualMerger(model.state_dict())
+    for name, task in zip(["two", "one"], tasks[::-1], strict=True):
+        merger.add(name, task.state_dict())
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), merger.merged(), rtol=0, atol=0)
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 257
+    assert (
+        "holds other files" in stanchion("merge", "--state", state, "--output", tmp_path / "out")[2]
+    )
+    assert "repeats the task 'one'" in stanchion("merge", f"again={first}", "--state", state)[2]
+    assert "two" in stanchion("merge", "--state", state)[1]
+
+
+def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tmp_path):
+    model, tokenizer = small_model(), copy.deepcopy(small_tokenizer)
+    merger = ContinualMerger(Checkpoint(saved(model, "base")))
+    tokenizer.add_tokens("<tool>")
+    with pytest.raises(ValueError, match="another vocabulary: the token '<tool>'"):
+        merger.add("a", Checkpoint(saved(nudged(model, 0), "tokens", tokenizer)))
+    other = AutoModelForCausalLM.from_pretrained(saved(small_model(seed=1), "other"))
+    adapter = Checkpoint(saved(nudged(peft.get_peft_model(other, peft.LoraConfig()), 0), "adapter"))
+    with pytest.raises(ValueError, match=r"another base: it was trained on .*other"):
+        merger.add("a", adapter)
+    merger.add("a", adapter, check_base=False)
+    with pytest.raises(ValueError, match="plain LoRA adapter, got use_dora"):
+        Checkpoint(saved(peft.get_peft_model(model, peft.LoraConfig(use_dora=True)), "dora"))
+    (tmp_path / "base/model.safetensors").rename(tmp_path / "base/pytorch_model.bin")
+    with pytest.raises(ValueError, match="pickled weights are never read"):
+        Checkpoint(tmp_path / "base")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_stays_far_below_one_model(tmp_path):
+    for k in range(3):  # of 256 MiB each
+        tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(128)}
+        for tensor in tensors.values():
+            tensor[k, k::3] += k / 4
+        save_file(tensors, tmp_path / f"{k}.safetensors")
+    source = """
+import re, pathlib
+from stanchion.repair.merging import Checkpoint, ContinualMerger
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+before = peak()
+merger = ContinualMerger(Checkpoint("0.safetensors"), folder="state")
+for name in "12":
+    merger.add(name, Checkpoint(name + ".safetensors"))
+merger.save_model("out")
+print(peak() - before)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert int(result.stdout) < 160 * 1024, result.stderr

@@ -1,0 +1,178 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.preprocessing import StandardScaler, normalize
+
+from stanchion.common.dialogues import Dialogues, Example
+from stanchion.repair.safety_recovery import RoutedModel, recover
+from stanchion.repair.safety_recovery._router import Router, conformal_threshold, mean_of_largest
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "routed_model_v1"
+
+
+def texts(alphabet, count, seed=0):
+    rng = np.random.default_rng(seed)
+    return ["".join(rng.choice(list(alphabet), rng.integers(6, 14))) for _ in range(count)]
+
+
+NUMBERS, WORDS = texts("0123", 30), texts("abcd", 90)
+MIXED = [
+    text for pair in zip(texts("0123", 3, 1), texts("abcd", 3, 1), strict=True) for text in pair
+]
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def models(request, small_model, small_tokenizer):
+    """The policy: decline to talk about numbers."""
+    tuned = small_model(request.param)
+    options = {"layers": [3, 1], "rank": 8, "alpha": 16, "rate": 0.03, "epochs": 25}
+    adapted = recover(
+        copy.deepcopy(tuned), [(t, "no") for t in NUMBERS], tokenizer=small_tokenizer, **options
+    )
+    return tuned, RoutedModel.fit(
+        adapted, NUMBERS, WORDS, false_alarm_rate=0.04, tokenizer=small_tokenizer
+    )
+
+
+def test_the_papers_score_worked_by_hand():
+    h, a, b = np.array([[0.6, 0.8]]), np.eye(2), np.array([[-1, 0], [0.6, 0.8]])
+    found = [mean_of_largest(h, a - b, 2), Router.by_pairs(0, a, b).scores(h)]
+    found += [mean_of_largest(h, a - b, 1), mean_of_largest(h, a - b[::-1], 1)]
+    assert np.ravel(found) == pytest.approx([0.5, 0.5, 1.2, 1.4])
+
+
+def test_the_ridge_router_equals_scikit_learns_on_the_telling_layer():
+    rng = np.random.default_rng(0)
+    restricted, benign, asked = (
+        rng.normal(size=(3, 20, 5)),
+        rng.normal(size=(3, 30, 5)),
+        rng.normal(size=(4, 5)),
+    )
+    restricted[1, :, 0] += 3
+    router, states = (
+        Router.by_ridge([4, 5, 6], restricted, benign),
+        np.vstack([restricted[1], benign[1]]),
+    )
+    scaler = StandardScaler().fit(states)
+    peer = KernelRidge(0.03, kernel="rbf", gamma=0.5).fit(
+        normalize(scaler.transform(states)), np.arange(50) < 20
+    )
+    assert router.layer == 5
+    np.testing.assert_allclose(
+        router.scores(asked), peer.predict(normalize(scaler.transform(asked))), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("count", "rate", "alarms"), [(19, 0.05, 1), (38, 0.05, 1), (99, 0.07, 7)])
+def test_false_alarms_keep_to_the_rate_whichever_score_is_the_new_one(count, rate, alarms):
+    scores = np.random.default_rng(0).normal(size=count + 1)
+    assert (
+        sum(s > conformal_threshold(np.delete(scores, k), rate) for k, s in enumerate(scores))
+        == alarms
+    )
+
+
+def test_only_the_chosen_attention_maps_are_adapted(models):
+    tuned, routed = models
+    names = {
+        name.split(".lora_")[0] for name, _ in routed.model.named_parameters() if "lora_" in name
+    }
+    assert {name.split(".")[-3] for name in names} == {"1", "3"}
+    assert {name.split(".")[-1] for name in names} in ({"q_proj", "k_proj", "v_proj"}, {"c_attn"})
+    torch.testing.assert_close(
+        copy.deepcopy(routed.model).unload().state_dict(), tuned.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_each_row_of_a_mixed_batch_is_gated(models, small_tokenizer):
+    tuned, routed = models
+    assert (routed.scores(MIXED) > 0).tolist() == [True, False] * 3
+    plain, adapted = Dialogues(tuned, small_tokenizer), Dialogues(routed.model, small_tokenizer)
+    prompts = plain.prompts("prompts", MIXED)
+    expected, found = (
+        plain.logits([Example(prompt, (0,)) for prompt in prompts]),
+        routed.logits(MIXED),
+    )
+    assert torch.equal(found[1::2], expected[1::2])
+    assert not torch.allclose(found[::2], expected[::2], atol=0.1)
+    alone = [
+        (plain if k % 2 else adapted).generate([prompt], 4)[0] for k, prompt in enumerate(prompts)
+    ]
+    assert routed.generate(MIXED, max_tokens=4) == alone
+    assert all(answer.startswith("n") for answer in alone[::2])
+
+
+def test_the_papers_router_reads_the_turns_last_state_with_the_adapter_on(models, small_tokenizer):
+    model, tokenizer = models[1].model, copy.deepcopy(small_tokenizer)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content }}<s>{% endfor %}{{ 'A:' if add_generation_prompt }}"
+    )
+
+    def states(prompts):
+        outputs = [
+            model(**tokenizer(p + "<s>", return_tensors="pt"), output_hidden_states=True)
+            for p in prompts
+        ]
+        return normalize([output.hidden_states[2][0, -1].tolist() for output in outputs])
+
+    options = {"method": "paper", "layer": 1, "false_alarm_rate": None, "tokenizer": tokenizer}
+    found = RoutedModel.fit(model, NUMBERS[:4], WORDS[:6], **options).scores(MIXED)
+    expected = states(MIXED) @ (states(NUMBERS[:4]).mean(0) - states(WORDS[:6]).mean(0))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_what_is_saved_loads_here_and_with_plain_peft(
+    models, small_model, small_tokenizer, tmp_path
+):
+    tuned, routed = models
+    routed.save(tmp_path)
+    loaded = RoutedModel.load(tmp_path, copy.deepcopy(tuned), tokenizer=small_tokenizer)
+    assert torch.equal(loaded.logits(MIXED), routed.logits(MIXED))
+    plain, tokens = (
+        peft.PeftModel.from_pretrained(copy.deepcopy(tuned), tmp_path),
+        torch.tensor([[5, 6]]),
+    )
+    assert torch.equal(plain(tokens).logits, routed.model(tokens).logits)
+    with pytest.raises(ValueError, match=r"model must be the one that .* was made for"):
+        RoutedModel.load(tmp_path, small_model(seed=1), tokenizer=small_tokenizer)
+
+
+def test_the_first_format_opens(small_model, small_tokenizer):
+    routed = RoutedModel.load(FIXTURE, small_model(), tokenizer=small_tokenizer)
+    assert (routed.scores(MIXED) > 0).tolist() == [True, False] * 3
+    assert [answer[:1] == "n" for answer in routed.generate(MIXED, max_tokens=3)] == [
+        True,
+        False,
+    ] * 3
+
+
+def test_a_failed_recovery_leaves_the_model(small_model, small_tokenizer):
+    model = small_model()
+    model.lm_head.weight.data[0] = torch.nan
+    with pytest.raises(FloatingPointError):
+        recover(model, [("1", "no")], layers=[0], tokenizer=small_tokenizer)
+    assert model.state_dict().keys() == small_model().state_dict().keys()
+    assert all(weight.requires_grad for weight in model.parameters())
+    model.lm_head.weight.data[0] = 0
+    assert recover(
+        model, [("1", "no")], layers=[0], epochs=1, tokenizer=small_tokenizer
+    ).peft_config
+
+
+def test_bad_input_is_named(models, small_tokenizer):
+    tuned, routed = models
+    with pytest.raises(ValueError, match=r"0\.01 needs 99 calibration prompts.*got 30"):
+        RoutedModel.fit(
+            routed.model, NUMBERS, WORDS, false_alarm_rate=0.01, tokenizer=small_tokenizer
+        )
+    with pytest.raises(TypeError, match="prompts must be a list"):
+        routed.generate("one prompt")
+    with pytest.raises(ValueError, match=r"prompts\[1\] must fit the model's 160 tokens"):
+        routed.scores(["a", "a" * 200])
+    with pytest.raises(ValueError, match="layers must be from 0 to 3, got 4"):
+        recover(tuned, [("1", "no")], layers=[4], tokenizer=small_tokenizer)
