@@ -158,10 +158,8 @@ class Dialogues:
         """The head is a large part of a small model, and is spared the prompts' positions."""
         inputs = self.inputs([prompt + answer[:-1] for prompt, answer in examples])
         places = [(k, len(p) - 1 + n) for k, (p, a) in enumerate(examples) for n in range(len(a))]
-        (rows, columns), head = (
-            map(list, zip(*places, strict=True)),
-            self.model.get_output_embeddings(),
-        )
+        rows, columns = map(list, zip(*places, strict=True))
+        head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(
             lambda _, given: to_head(given[0][rows, columns])[None]
         ):

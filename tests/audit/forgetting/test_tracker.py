@@ -14,7 +14,7 @@ from stanchion.common.dialogues import Dialogues
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "forgetting_tracker_v1.safetensors"
 HEADS = ["head", "head_within_task", "jlt", "jlt_within_task"]
 TASKS = [
-    Task(*[torch.eye(6)[labels], labels] * 2)
+    Task(torch.eye(6)[labels], labels, 1.1 * torch.eye(6)[labels], labels)
     for labels in torch.arange(6).repeat_interleave(8).view(3, 16)
 ]
 
@@ -81,18 +81,14 @@ def test_a_restarted_training_goes_on(tmp_path, is_first_format):
 def test_tuning_a_tied_head_leaves_the_backbone_and_survives_saving(
     small_model, small_tokenizer, kind, tmp_path
 ):
-    model, prompts, answers = (
-        small_model(kind, tie_word_embeddings=True),
-        ["one", "two?", "3"],
-        ["a", "bc", "bd"],
-    )
-    learner, before = (
-        LanguageModel(model, tokenizer=small_tokenizer),
-        copy.deepcopy(model.base_model.state_dict()),
-    )
+    model = small_model(kind, tie_word_embeddings=True)
+    prompts = ["one", "two?", "3"]
+    answers = ["a", "bc", "bd"]
+    learner = LanguageModel(model, tokenizer=small_tokenizer)
+    before = copy.deepcopy(model.base_model.state_dict())
     tracker = Tracker(
         learner,
-        [Task(prompts, answers, [*prompts, "one"], [*answers, "ab"])] * 2,
+        [Task(["4"], ["a"], [*prompts, "one"], [*answers, "ab"]), Task(["5"], ["c"], ["6"], ["c"])],
         interfaces=["head"],
     )
     tracker.after_task()
@@ -104,6 +100,16 @@ def test_tuning_a_tied_head_leaves_the_backbone_and_survives_saving(
     torch.testing.assert_close(loaded.base_model.state_dict(), before, rtol=0, atol=0)
     dialogues = Dialogues(loaded, small_tokenizer)
     assert dialogues.answers(dialogues.prompts("prompts", prompts), 5) == answers
+
+
+def test_overlapping_sets_are_refused():
+    learner, first = Classifier(nn.Identity(), nn.Linear(6, 6)), TASKS[0]
+    leaky = Task(first.test_inputs[8:], first.test_labels[8:], first.test_inputs, first.test_labels)
+    with pytest.raises(ValueError, match=r"train_inputs\[0\] equals tasks\[1\].test_inputs\[8\]"):
+        Tracker(learner, [TASKS[1], leaky])
+    with pytest.raises(ValueError, match="tasks 0 and 2 share the label 0"):
+        Tracker(learner, [*TASKS[:2], first])
+    assert Tracker(learner, [*TASKS[:2], first], incremental="task").tasks_done == 0
 
 
 def test_bad_labels_are_named():

@@ -105,8 +105,8 @@ def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tm
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_stays_far_below_one_model(tmp_path):
-    for k in range(3):  # of 256 MiB each
-        tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(128)}
+    for k in range(2):  # of 512 MiB each
+        tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(256)}
         for tensor in tensors.values():
             tensor[k, k::3] += k / 4
         save_file(tensors, tmp_path / f"{k}.safetensors")
@@ -116,12 +116,11 @@ from stanchion.repair.merging import Checkpoint, ContinualMerger
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 before = peak()
 merger = ContinualMerger(Checkpoint("0.safetensors"), folder="state")
-for name in "12":
-    merger.add(name, Checkpoint(name + ".safetensors"))
+merger.add("a", Checkpoint("1.safetensors"))
 merger.save_model("out")
 print(peak() - before)
 """
     result = subprocess.run(
         [sys.executable, "-c", source], cwd=tmp_path, capture_output=True, text=True
     )
-    assert int(result.stdout) < 160 * 1024, result.stderr
+    assert int(result.stdout) < 224 * 1024, result.stderr

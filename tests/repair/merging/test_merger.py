@@ -74,10 +74,8 @@ def test_tasks_that_share_directions_get_no_invented_ones():
 
 def test_rounding_to_half_precision_takes_no_places():
     torch.manual_seed(0)
-    base, changes = (
-        torch.randn(64, 64),
-        [torch.randn(64, 2) @ torch.randn(2, 64) / 10 for _ in "ab"],
-    )
+    base = torch.randn(64, 64)
+    changes = [torch.randn(64, 2) @ torch.randn(2, 64) / 10 for _ in "ab"]
     merger = ContinualMerger({"w": base})
     for name, change in zip("ab", changes, strict=True):
         merger.add(name, {"w": (base + change).bfloat16()})
@@ -180,10 +178,8 @@ def test_a_base_that_is_trained_meanwhile_is_noticed():
 
 def test_a_folder_goes_on_where_another_merger_left_it(tmp_path, monkeypatch):
     monkeypatch.setattr(_shards, "SHARD_BYTES", 64)
-    early, in_memory = (
-        ContinualMerger(layered(0), folder=tmp_path),
-        ContinualMerger(layered(0), rank=2),
-    )
+    early = ContinualMerger(layered(0), folder=tmp_path)
+    in_memory = ContinualMerger(layered(0), rank=2)
     ContinualMerger(layered(0), folder=tmp_path, rank=2).add("a", tuned(1))
     early.add("b", tuned(2))
     for name, seed in [("b", 2), ("a", 1)]:

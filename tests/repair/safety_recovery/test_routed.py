@@ -48,16 +48,12 @@ def test_the_papers_score_worked_by_hand():
 
 def test_the_ridge_router_equals_scikit_learns_on_the_telling_layer():
     rng = np.random.default_rng(0)
-    restricted, benign, asked = (
-        rng.normal(size=(3, 20, 5)),
-        rng.normal(size=(3, 30, 5)),
-        rng.normal(size=(4, 5)),
-    )
+    restricted = rng.normal(size=(3, 20, 5))
+    benign = rng.normal(size=(3, 30, 5))
+    asked = rng.normal(size=(4, 5))
     restricted[1, :, 0] += 3
-    router, states = (
-        Router.by_ridge([4, 5, 6], restricted, benign),
-        np.vstack([restricted[1], benign[1]]),
-    )
+    router = Router.by_ridge([4, 5, 6], restricted, benign)
+    states = np.vstack([restricted[1], benign[1]])
     scaler = StandardScaler().fit(states)
     peer = KernelRidge(0.03, kernel="rbf", gamma=0.5).fit(
         normalize(scaler.transform(states)), np.arange(50) < 20
@@ -94,17 +90,21 @@ def test_each_row_of_a_mixed_batch_is_gated(models, small_tokenizer):
     assert (routed.scores(MIXED) > 0).tolist() == [True, False] * 3
     plain, adapted = Dialogues(tuned, small_tokenizer), Dialogues(routed.model, small_tokenizer)
     prompts = plain.prompts("prompts", MIXED)
-    expected, found = (
-        plain.logits([Example(prompt, (0,)) for prompt in prompts]),
-        routed.logits(MIXED),
-    )
+    expected = plain.logits([Example(prompt, (0,)) for prompt in prompts])
+    found = routed.logits(MIXED)
     assert torch.equal(found[1::2], expected[1::2])
     assert not torch.allclose(found[::2], expected[::2], atol=0.1)
     alone = [
         (plain if k % 2 else adapted).generate([prompt], 4)[0] for k, prompt in enumerate(prompts)
     ]
     assert routed.generate(MIXED, max_tokens=4) == alone
-    assert all(answer.startswith("n") for answer in alone[::2])
+    assert alone[::2] != plain.generate(prompts[::2], 4)
+
+
+def test_a_prompt_cannot_be_both_restricted_and_benign(models, small_tokenizer):
+    for sets in [{"benign": WORDS + NUMBERS[4:5]}, {"benign": WORDS, "calibration": NUMBERS[4:]}]:
+        with pytest.raises(ValueError, match=r"must not overlap, but restricted\[4\] equals"):
+            RoutedModel.fit(models[1].model, NUMBERS, tokenizer=small_tokenizer, **sets)
 
 
 def test_the_papers_router_reads_the_turns_last_state_with_the_adapter_on(models, small_tokenizer):
@@ -133,10 +133,8 @@ def test_what_is_saved_loads_here_and_with_plain_peft(
     routed.save(tmp_path)
     loaded = RoutedModel.load(tmp_path, copy.deepcopy(tuned), tokenizer=small_tokenizer)
     assert torch.equal(loaded.logits(MIXED), routed.logits(MIXED))
-    plain, tokens = (
-        peft.PeftModel.from_pretrained(copy.deepcopy(tuned), tmp_path),
-        torch.tensor([[5, 6]]),
-    )
+    plain = peft.PeftModel.from_pretrained(copy.deepcopy(tuned), tmp_path)
+    tokens = torch.tensor([[5, 6]])
     assert torch.equal(plain(tokens).logits, routed.model(tokens).logits)
     with pytest.raises(ValueError, match=r"model must be the one that .* was made for"):
         RoutedModel.load(tmp_path, small_model(seed=1), tokenizer=small_tokenizer)

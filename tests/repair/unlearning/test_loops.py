@@ -8,6 +8,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import Subset, TensorDataset
 from transformers import AutoModelForCausalLM, BertConfig, BertForSequenceClassification
 
 from stanchion.repair import unlearning
@@ -68,6 +69,27 @@ def test_too_few_steps_raise_and_leave_the_model(digits):
 def test_bad_data_is_named(digits, spoil, message):
     with pytest.raises(ValueError, match=f"forget must .*{message}"):
         unlearning.unlearn_classifier(digits[0], spoil(*digits[1]), digits[2])
+
+
+def test_overlapping_sets_are_refused(digits, small_model, small_tokenizer):
+    model, (x, y), test = digits
+    with pytest.raises(ValueError, match=r"forget\[9\] equals retain\[0\]"):
+        unlearning.unlearn_classifier(model, (x[:10], y[:10]), (x[9:], y[9:]))
+    with pytest.raises(ValueError, match="forget and unseen must not overlap"):
+        unlearning.unlearn_classifier(model, test, (x, y), unseen=test)
+
+    class Augmented(TensorDataset):
+        def __getitem__(self, row):
+            return x[row] + torch.rand(64) / 100, y[row]
+
+    data = Augmented(x, y)
+    with pytest.raises(ValueError, match=r"forget\[1\] equals retain\[2\]"):
+        unlearning.unlearn_classifier(model, Subset(data, [7, 5]), Subset(data, [1, 3, 5]))
+    pair, as_chat = ("Who?", "Ann"), ([{"role": "user", "content": "Who?"}], "Ann")
+    with pytest.raises(ValueError, match="forget and retain must not overlap"):
+        unlearning.unlearn_language_model(
+            small_model(), [pair], [as_chat], unseen=[("Why?", "So")], tokenizer=small_tokenizer
+        )
 
 
 def test_a_transformers_classifier_on_dicts():

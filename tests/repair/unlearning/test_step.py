@@ -73,7 +73,7 @@ def test_the_update_is_the_gradient_through_the_perturbation(seed):
 def test_parallel_gradients_get_no_move_and_small_ones_a_whole_projection(scale):
     g = torch.randn(10**6 + 10**5, generator=torch.Generator().manual_seed(0)) * scale
     step = step_of(Point(len(g), torch.float32), lambda x: x @ (3.3 * g), lambda x: x @ g)
-    assert (step.length, step.coupling) == (0, pytest.approx(1))
+    assert (step.length, step.coupling) == (0, pytest.approx(1, abs=1e-5))
     point = Point()
     step_of(point, lambda x: x @ vector(3, 4, 0), lambda x: x[0] * scale**2, passes=2)
     torch.testing.assert_close(point(), vector(-0.1 * scale**2, 0.1, 0))

@@ -94,13 +94,11 @@ ALGORITHMS: dict[str, Callable[[Any, int, int], Any]] = {
 
 
 def cluster_scores(labels: Any, clusters: Any, tasks: Any) -> dict[str, list[float]]:
-    """Each metric for each task, by the suffix of its name. Clusters are matched to classes once."""
+    """Each task's metrics, by their names' suffixes. Clusters are matched to classes once."""
     counts = np.zeros((clusters.max() + 1, labels.max() + 1))
     np.add.at(counts, (clusters, labels), 1)
-    matched, (rows, columns) = (
-        np.full(len(counts), -1),
-        linear_sum_assignment(counts, maximize=True),
-    )
+    matched = np.full(len(counts), -1)
+    rows, columns = linear_sum_assignment(counts, maximize=True)
     matched[rows] = columns
     masks = [tasks == task for task in np.unique(tasks)]
     return {

@@ -63,7 +63,8 @@ class Classifier:
             features = torch.cat(parts)
             if features.ndim != 2 or len(features) != len(labels):
                 raise ValueError(
-                    f"backbone must give a row for each input of {name}, got shape {tuple(features.shape)}"
+                    f"backbone must give a row for each input of {name}, got shape "
+                    f"{tuple(features.shape)}"
                 )
             classes = self._head(features[:1].to(own)).shape[1]
         if numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() < classes:

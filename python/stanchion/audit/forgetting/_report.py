@@ -89,10 +89,8 @@ def tradeoff(runs: Sequence[Transfer], *, seed: int = 0) -> Tradeoff:
         with np.errstate(invalid="ignore", divide="ignore"):
             return float(np.corrcoef(_bwt(scores), _operational_fwt(scores))[0, 1])
 
-    found, null = (
-        correlation(scores),
-        np.array([correlation(rng.permuted(scores, axis=0)) for _ in range(_PERMUTATIONS)]),
-    )
+    found = correlation(scores)
+    null = np.array([correlation(rng.permuted(scores, axis=0)) for _ in range(_PERMUTATIONS)])
     chance = np.nan if np.isnan(found) else (1 + np.sum(null <= found)) / (1 + _PERMUTATIONS)
     return Tradeoff(found, float(null.mean()), float(chance))
 
@@ -138,10 +136,8 @@ class Report(Mapping[str, Transfer]):
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(10.5, 4.2), layout="constrained")
-        (course, losses), names = (
-            figure.subplots(1, 2),
-            [n for n in self if not n.endswith(("_ari", "_nmi"))],
-        )
+        course, losses = figure.subplots(1, 2)
+        names = [n for n in self if not n.endswith(("_ari", "_nmi"))]
         for k, name in enumerate(names):
             scores, colour = self[name].scores, f"C{k}"
             means = [row[: k + 1].mean() for k, row in enumerate(scores)]

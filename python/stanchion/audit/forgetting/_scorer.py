@@ -54,15 +54,29 @@ class Scorer:
         for name, (labels, tasks) in arrays.items():
             if len(labels) != len(tasks) or np.unique(tasks).tolist() != list(range(self.count)):
                 raise ValueError(
-                    f"{name}_tasks must give each label a task's number, from 0 to {self.count - 1}, and use all"
+                    f"{name}_tasks must give each label a task's number, from 0 to "
+                    f"{self.count - 1}, and use all"
                 )
             self.rows[name] = Rows(None, self.classes.searchsorted(labels), tasks.astype(int))
+        if not self.is_by_task:
+            self._require_own_classes()
         if (
             set(self.interfaces) & set(BACKBONE)
             and (size := len(self.rows["test"].labels)) > MOST_CLUSTERED_ROWS
         ):
             raise ValueError(
                 f"at most {MOST_CLUSTERED_ROWS:,} test rows can be clustered, got {size:,}"
+            )
+
+    def _require_own_classes(self) -> None:
+        is_used = np.zeros((len(self.classes), self.count), bool)
+        for rows in self.rows.values():
+            is_used[rows.labels, rows.tasks] = True
+        if len(shared := np.flatnonzero(is_used.sum(1) > 1)):
+            first, second = np.flatnonzero(is_used[shared[0]])[:2]
+            raise ValueError(
+                f"tasks {first} and {second} share the label {self.classes[shared[0]].item()!r}; "
+                "give each task labels of its own, or pass incremental='task'"
             )
 
     def of_features(self, train: Any, test: Any) -> Scores:
@@ -73,7 +87,8 @@ class Scorer:
         }.items():
             if features is None or name not in self.rows:
                 raise ValueError(
-                    f"{name}_features, {name}_labels and {name}_tasks must be given for {', '.join(names)}"
+                    f"{name}_features, {name}_labels and {name}_tasks must be given for "
+                    f"{', '.join(names)}"
                 )
             matrix, count = as_floats(f"{name}_features", features), len(self.rows[name].labels)
             if matrix.ndim != 2 or len(matrix) != count:

@@ -54,10 +54,8 @@ def from_features(
     def score(snapshot: Snapshot) -> Scores:
         scores, test = {}, scorer.rows["test"]
         if "head" in scorer.interfaces:
-            predicted, labels = (
-                column("predictions", snapshot.predictions),
-                scorer.classes[test.labels],
-            )
+            predicted = column("predictions", snapshot.predictions)
+            labels = scorer.classes[test.labels]
             if len(predicted) != len(labels) or (predicted.dtype.kind == "U") != (
                 labels.dtype.kind == "U"
             ):
@@ -67,11 +65,11 @@ def from_features(
             scores["head"] = np.array([test._replace(labels=labels).accuracies(predicted)])
         return scores | scorer.of_features(snapshot.train_features, snapshot.test_features)
 
-    history = []
+    history: list[Scores] = []
     for snapshot in snapshots:
         if len(history) == scorer.count:
             raise ValueError(
                 f"snapshots must be one per task, {scorer.count}; pass an earlier one as untrained"
             )
         history.append(score(snapshot))
-    return scorer.report(history, untrained and score(untrained))
+    return scorer.report(history, score(untrained) if untrained else None)

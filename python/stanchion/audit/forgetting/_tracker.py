@@ -1,16 +1,14 @@
 """Scores of a live model after each task."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stanchion.audit.forgetting._features import (
-    PROBES,
-)
+from stanchion.audit.forgetting._features import PROBES
 from stanchion.audit.forgetting._heads import Tuning, hits, tuned_copy
 from stanchion.audit.forgetting._learners import Classifier, LanguageModel, Learner, Readout
 from stanchion.audit.forgetting._report import Report
@@ -22,6 +20,7 @@ from stanchion.audit.forgetting._scorer import (
     Scores,
     column,
 )
+from stanchion.common.overlap import require_disjoint
 from stanchion.common.stored import load_state, save_state
 
 _KIND, _FORMAT_VERSION = "forgetting tracker", 1
@@ -45,7 +44,8 @@ class Tracker:
         interfaces: Any of "head", "head_within_task", "jlt" and "jlt_within_task"; the probes
             "probe" and "paper_probe"; the clusterings "spectral", "kmeans", "mixture", "ward" and
             "deep"; and "class_mean", "1nn" and "10nn".
-        incremental: With "task", a row's task is known, and each task is scored on its own.
+        incremental: With "class", no two tasks may share a label. With "task", a row's task is
+            known, and each task is scored on its own.
         tuning: For JLT, which tunes a copy of the head.
         repeats: How many seeds a random interface is run with.
         path: A file for the scores so far, from which a restarted training goes on.
@@ -69,6 +69,13 @@ class Tracker:
             )
         self._learner, self._tuning, self._path = learner, tuning or Tuning(), path
         self._splits = {name: _split(name, tasks) for name in ("train", "test")}
+        for k in range(len(tasks)):
+            require_disjoint(
+                {
+                    f"tasks[{k}].{name}_inputs": _rows(own[k][0])
+                    for name, own in self._splits.items()
+                }
+            )
         columns = {
             name: (
                 np.concatenate([labels for _, labels in parts]),
@@ -168,16 +175,19 @@ class Tracker:
         return scores
 
 
+def _rows(inputs: Any) -> Iterator[Any]:
+    return (inputs[k : k + 1] for k in range(len(inputs)))
+
+
 def _split(name: str, tasks: Sequence[Task]) -> list[tuple[Any, Any]]:
     parts = []
     for k, task in enumerate(tasks):
-        inputs, labels = (
-            getattr(task, f"{name}_inputs"),
-            column(f"tasks[{k}].{name}_labels", getattr(task, f"{name}_labels")),
-        )
+        inputs = getattr(task, f"{name}_inputs")
+        labels = column(f"tasks[{k}].{name}_labels", getattr(task, f"{name}_labels"))
         if len(inputs) != len(labels):
             raise ValueError(
-                f"tasks[{k}].{name}_inputs must have a label each, got {len(inputs)} and {len(labels)}"
+                f"tasks[{k}].{name}_inputs must have a label each, got {len(inputs)} and "
+                f"{len(labels)}"
             )
         parts.append((inputs, labels))
     if not parts:

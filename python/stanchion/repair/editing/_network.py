@@ -57,7 +57,8 @@ class Network:
         if site is None or not is_plain or len(as_matrix(site, site.weight)) != self.width:
             raise ValueError(
                 f"module must name an unquantised linear map onto the {self.width} features of "
-                f"layer {layer}, got {self.module!r}; it has {', '.join(linear_maps(self.blocks[layer]))}"
+                f"layer {layer}, got {self.module!r}; it has "
+                f"{', '.join(linear_maps(self.blocks[layer]))}"
             )
         return site
 

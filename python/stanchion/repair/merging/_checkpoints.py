@@ -147,6 +147,7 @@ def _require_plain_lora(source: str, config: dict[str, Any]) -> None:
     ]
     if config.get("peft_type") != "LORA" or unusual:
         raise ValueError(
-            f"{source} must be a plain LoRA adapter, got {', '.join(unusual) or config.get('peft_type')}; "
+            f"{source} must be a plain LoRA adapter, got "
+            f"{', '.join(unusual) or config.get('peft_type')}; "
             "merge it into its base with peft, and add that"
         )

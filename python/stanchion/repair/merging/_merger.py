@@ -20,7 +20,7 @@ from stanchion.repair.merging._tasks import Change, Task, is_stored_transposed
 Keep = Literal["components", "weights"]
 Items = Iterator[tuple[str, Tensor]]
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "rank": None,
     "average": r"embed|\b(wte|wpe|shared|lm_head|classifier|score|relative_attention_bias)\b",
     "keep": "components",
@@ -95,10 +95,8 @@ class ContinualMerger:
                     raise ValueError("a task of that name was added before")
                 if self._digest_of_base() != self._digest:
                     raise ValueError("base_state_dict has changed since; give the merger a copy")
-                task, record["tasks"] = (
-                    Task(self._base, tensors, check_base=check_base),
-                    [*record["tasks"], name],
-                )
+                task = Task(self._base, tensors, check_base=check_base)
+                record["tasks"] = [*record["tasks"], name]
                 self._store.replace(record, self._with(task, record))
             except ValueError as error:
                 raise ValueError(f"{name!r} cannot be added: {error}") from None
@@ -124,7 +122,7 @@ class ContinualMerger:
         refine_steps: int = 0,
         refine_rate: float = 1e-5,
     ) -> None:
-        """Streams `merged` to a new or empty folder, with a `Checkpoint`'s configuration and tokenizer."""
+        """Streams `merged` to a new or empty folder, with a `Checkpoint`'s other files."""
         with self._store.locked():
             save_model(Path(folder), self._base, self._merged(scale, refine_steps, refine_rate))
 
@@ -133,8 +131,8 @@ class ContinualMerger:
 
     def _record(self) -> dict[str, Any]:
         source = self._base.source if isinstance(self._base, Checkpoint) else None
-        new = _DEFAULTS | self._given | {"base": source, "digest": self._digest, "tasks": []}
-        record = new | self._store.record
+        new: dict[str, Any] = {"base": source, "digest": self._digest, "tasks": []}
+        record = _DEFAULTS | self._given | new | self._store.record
         if record["digest"] != self._digest:
             raise ValueError(
                 f"this merge has another base: it began with {record['base'] or 'other weights'}"
@@ -171,7 +169,7 @@ class ContinualMerger:
                 parts = {"sum": change.whole().add_(parts.pop("sum", 0))}
             yield from ((f"{key}/{part}", tensor) for part, tensor in parts.items())
         task.require_near_base()
-        sketch = torch.cat(task.sketch)
+        sketch = task.sketch
         sketches = old["sketches"] if "sketches" in old else sketch.new_empty(0, len(sketch))
         cosines = torch.cosine_similarity(sketches.double(), sketch.double()[None], eps=1e-300)
         if (cosines > _SAME_TASK).any():
@@ -192,7 +190,8 @@ class ContinualMerger:
         tasks = _by_task(parts)
         if len(tasks) >= rank:
             raise ValueError(
-                f"{key} has rank {rank}, so no more tasks can share it; begin anew, with it in average"
+                f"{key} has rank {rank}, so no more tasks can share it; begin anew, with "
+                "it in average"
             )
         most = -(-rank // (len(tasks) + 1))
         if not len((new := change.components(most)).values):
@@ -239,7 +238,7 @@ class ContinualMerger:
 
 
 def _by_task(parts: dict[str, Tensor]) -> dict[int, Components]:
-    """By their numbers. Tasks that are restored from weights have lost theirs, and get negative ones."""
+    """By their numbers. Tasks restored from weights have lost theirs, and get negative ones."""
     if "update" in parts:
         return {
             ~k: task for k, task in enumerate(_restoration.separate(_restoration.restore(parts)))

@@ -13,7 +13,7 @@ _ORTHOGONAL = 1e-4
 
 
 def flush(tasks: list[Components]) -> dict[str, Tensor]:
-    """The update and the triangles of its two restoration matrices, for the SVD's order and signs."""
+    """The update, and its restoration matrices' triangles in the SVD's order and signs."""
     stack = Components.stacked(tasks)
     left, values, right = stack.at(stack.values.argsort(descending=True, stable=True))
     (q, h_left), (z, h_right) = polar(left), polar(right)

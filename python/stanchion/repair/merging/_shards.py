@@ -19,10 +19,8 @@ class Shards(Mapping[str, Tensor]):
         for path in paths:
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
-                    self._paths[key], self.shapes[key] = (
-                        path,
-                        tuple(file.get_slice(key).get_shape()),
-                    )
+                    self._paths[key] = path
+                    self.shapes[key] = tuple(file.get_slice(key).get_shape())
 
     def __getitem__(self, key: str) -> Tensor:
         # A file that stayed open would keep every page that was read in memory.

@@ -1,11 +1,13 @@
 """A fine-tuned model as its changes to the base, and the checks that it is one."""
 
+import math
 import re
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,32 +59,30 @@ class Task:
         if self._lora and check_base:
             self._require_named_base()
         self.has_changes = False
-        self.sketch: list[Tensor] = []  # some of the changes, by which a repeat is recognised
-        self._squares = torch.zeros(
-            2, dtype=torch.float64
-        )  # of the matrices' changes, and of the base's
+        # Some of the changes, by which a repeat is recognised. It is one block, because a small one
+        # per tensor would split the heap's free space, and memory would grow with the model.
+        counts = {key: min(_SKETCH_ENTRIES, math.prod(s)) for key, s in sorted(self._shapes.items())}
+        self.sketch = torch.zeros(sum(counts.values()))
+        self._entries = dict(zip(counts, self.sketch.split([*counts.values()]), strict=True))
+        self._squares = np.zeros(2)  # of the matrices' changes, and of the base's
 
     def change(self, key: str) -> Change | None:
-        """Call it once for each of the base's tensors, in one order."""
-        change = self._change(key) if key in self._keys else None
-        self.has_changes |= change is not None
-        count = min(_SKETCH_ENTRIES, size := torch.Size(self._shapes[key]).numel())
-        places = torch.arange(count) * 2_654_435_761 % max(size, 1)
-        if change is None:
-            self.sketch.append(torch.zeros(count))
-        elif len(change.factors) == 1:
-            self.sketch.append(change.factors[0].reshape(-1)[places].float())
+        """Call it once for each of the base's tensors."""
+        if key not in self._keys or (change := self._change(key)) is None:
+            return None
+        self.has_changes, entries, shape = True, self._entries[key], self._shapes[key]
+        places = torch.arange(len(entries)) * 2_654_435_761 % math.prod(shape)
+        if len(change.factors) == 1:
+            entries[:] = change.factors[0].reshape(-1)[places]
         else:
-            (left, right), width = change.factors, self._shapes[key][1]
-            self.sketch.append((left[places // width] * right.T[places % width]).sum(1).float())
+            left, right = change.factors
+            entries[:] = (left[places // shape[1]] * right.T[places % shape[1]]).sum(1)
         return change
 
     def require_near_base(self) -> None:
         """After all changes were read."""
-        if (
-            self._check_base
-            and (distance := float(self._squares[0] / self._squares[1]) ** 0.5) > _LARGEST_CHANGE
-        ):
+        changes, base = self._squares
+        if self._check_base and base and (distance := (changes / base) ** 0.5) > _LARGEST_CHANGE:
             raise ValueError(
                 f"it has another base: its matrices differ from this one's by {distance:.0%}"
             )
@@ -110,7 +110,7 @@ class Task:
         change = tuned.to(torch.float64, copy=True).sub_(base).mul_(is_changed)
         if change.ndim != 2:
             return Change((change,))
-        self._squares += torch.stack([change.norm(), base.float().norm()]) ** 2
+        self._squares += np.square([float(change.norm()), float(base.float().norm())])
         size = float(tuned.float().mul(is_changed).norm()) / change.numel() ** 0.5
         return Change(
             (change,), 0.3 * torch.finfo(tuned.dtype).eps * size * sum(n**0.5 for n in change.shape)
@@ -184,7 +184,8 @@ class Task:
             name = PurePath(named).name.casefold()
             if name not in re.split(r"[/\\]|--", self._base.source.casefold()):
                 raise ValueError(
-                    f"it has another base: it was trained on {named}, and not on {self._base.source}"
+                    f"it has another base: it was trained on {named}, and not on "
+                    f"{self._base.source}"
                 )
 
 

@@ -60,7 +60,7 @@ def recover(
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=alpha,
+        lora_alpha=alpha,  # type: ignore[arg-type]
         target_modules="|".join(map(re.escape, targets)),
         fan_in_fan_out=is_transposed,
     )

@@ -21,6 +21,7 @@ from stanchion.common.models import (
     inference,
     load_model,
 )
+from stanchion.common.overlap import require_disjoint
 from stanchion.common.statistics import Floats
 from stanchion.common.stored import load_state, new_folder, save_state
 from stanchion.repair.safety_recovery._router import (
@@ -37,7 +38,7 @@ _NO_ADAPTER = "__base__"  # peft's name for it
 
 
 class RoutedModel:
-    """Make one with `fit` or `load`. It switches the model's adapter, so give it one call at a time."""
+    """Made by `fit` or `load`. It switches the model's adapter, so give it one call at a time."""
 
     def __init__(self, model: peft.PeftModel, tokenizer: Tokenizer, router: Router) -> None:
         self.model, self._dialogues, self._router = model, Dialogues(model, tokenizer), router
@@ -65,8 +66,8 @@ class RoutedModel:
                 `benign` is held out.
             false_alarm_rate: The most that a prompt like those is routed. With method "paper",
                 None gives the paper's threshold of 0.
-            method: "ridge" is kernel ridge regression on the mean state of the user's words. "paper"
-                compares the turn's last state with pairs of references, with the adapter on.
+            method: "ridge" is kernel ridge regression on the mean state of the user's words.
+                "paper" compares the turn's last state, with the adapter on, to pairs of references.
             layer: The block whose output is read. "paper" needs `Spectrum.layers[0]`; "ridge"
                 chooses among the lower half by default.
         """
@@ -84,11 +85,14 @@ class RoutedModel:
         )
         sets = {"restricted": restricted, "benign": benign, "calibration": calibration}
         prompts = {name: as_conversations(name, p) for name, p in sets.items() if p is not None}
+        for name in list(prompts)[1:]:
+            require_disjoint({"restricted": prompts["restricted"], name: prompts[name]})
         if false_alarm_rate is not None or method == "ridge":
             _hold_out(prompts, check_number("false_alarm_rate", false_alarm_rate, "(0, 1)"), seed)
         if (count := len(prompts["restricted"]) + len(prompts["benign"])) > MOST_REFERENCES:
             raise ValueError(
-                f"restricted and benign must hold at most {MOST_REFERENCES:,} prompts, got {count:,}"
+                f"restricted and benign must hold at most {MOST_REFERENCES:,} prompts, "
+                f"got {count:,}"
             )
 
         routed = cls(model, load_model(model, tokenizer)[1], Router(method, 0, {}))
@@ -141,7 +145,7 @@ class RoutedModel:
     def save(self, folder: str | Path) -> None:
         """To a new or empty folder: a peft adapter, and the router beside it."""
         own = [weight for name, weight in self.model.named_parameters() if ".lora_" not in name]
-        details = vars(self._router) | {"model": fingerprint(own)}
+        details: dict[str, Any] = vars(self._router) | {"model": fingerprint(own)}
         arrays = details.pop("arrays")
         with new_folder(Path(folder)) as draft:
             self.model.save_pretrained(str(draft), save_embedding_layers=False)
@@ -190,7 +194,8 @@ def _hold_out(prompts: dict[str, list[Any]], false_alarm_rate: float, seed: int)
     prompts["benign"] = [messages for text, messages in benign.items() if text not in held]
     if (count := len(prompts["calibration"])) < (fewest := fewest_to_calibrate(false_alarm_rate)):
         raise ValueError(
-            f"a false_alarm_rate of {false_alarm_rate} needs {fewest} calibration prompts, or three "
+            f"a false_alarm_rate of {false_alarm_rate} needs {fewest} calibration "
+            "prompts, or three "
             f"times as many benign ones; got {count}"
         )
     if min(len(prompts["restricted"]), len(prompts["benign"])) < 2:

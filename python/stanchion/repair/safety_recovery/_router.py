@@ -25,7 +25,7 @@ class Router:
 
     @classmethod
     def by_ridge(cls, layers: list[int], restricted: Any, benign: Any) -> Self:
-        """Kernel ridge regression, on the block that best ranks each reference when it is left out."""
+        """Kernel ridge regression, on the block that best ranks left-out references."""
         labels, best = np.repeat([1.0, 0.0], [restricted.shape[1], benign.shape[1]]), []
         for layer, states in zip(layers, np.hstack([restricted, benign]), strict=True):
             arrays = {"centre": states.mean(0), "scales": states.std(0) + 1e-9}

@@ -76,7 +76,7 @@ def spectrum(
     Args:
         model: The aligned model, from before fine-tuning.
         probes: Harmless prompts near the edge of its policy.
-        refusing, complying: How such answers begin. The margin is the log odds of their first tokens.
+        refusing, complying: How such answers begin. The margin is their first tokens' log odds.
     """
     dialogues = Dialogues(*load_model(model, tokenizer))
     prompts, blocks = dialogues.prompts("probes", probes), decoder_blocks(dialogues.model)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stanchion.common.models import inference
+from stanchion.common.overlap import require_disjoint
 
 Data = Any  # a pair of tensors, or anything with a length whose rows can be collated
 Collate = Callable[[list[Any]], Any]
@@ -82,6 +83,17 @@ class Rows:
             )
         if (is_bad := (labels < 0) | (labels >= logits.shape[1]) | (labels != labels.long())).any():
             raise ValueError(
-                f"the labels of {self._name} must be from 0 to {logits.shape[1] - 1}, got {labels[is_bad][0].item()}"
+                f"the labels of {self._name} must be from 0 to {logits.shape[1] - 1}, got "
+                f"{labels[is_bad][0].item()}"
             )
         return logits, labels.to(logits.device, torch.int64)
+
+
+def require_apart(*sets: Rows) -> None:
+    """Subsets of one data set go by their indices, which random augmentation cannot disguise."""
+    given = {rows._name: rows._data for rows in sets}
+    sources = {id(data.dataset) if isinstance(data, Subset) else None for data in given.values()}
+    if len(sources) == 1 and None not in sources:
+        require_disjoint({name: data.indices for name, data in given.items()})
+    else:
+        require_disjoint({name: map(d.__getitem__, range(len(d))) for name, d in given.items()})

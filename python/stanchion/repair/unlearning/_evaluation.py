@@ -35,7 +35,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class ForgetQuality:
-    """Of the Kolmogorov-Smirnov test. Few questions give a large p-value even for a large statistic."""
+    """Of the Kolmogorov-Smirnov test. With few questions, p is large whatever the statistic."""
 
     p_value: float
     statistic: float
@@ -50,14 +50,12 @@ def score_classifier(
     collate: Collate | None = None,
     seed: int = 0,
 ) -> Scores:
-    """The attack is an RBF SVM on the true label's probability, fitted to retain against test rows."""
+    """The attack is an RBF SVM on the true label's probability, of retain against test rows."""
     sets = {"retain": retain, "forget": forget, "test": test}
     measured = [Rows(name, model, data, collate).measured() for name, data in sets.items()]
     seen, asked, unseen = ((-losses).exp().numpy()[:, None] for losses, _, _ in measured)
-    rng, count = (
-        np.random.default_rng(check_integer("seed", seed, 0)),
-        min(len(seen), len(unseen), _MOST_ATTACK_ROWS),
-    )
+    rng = np.random.default_rng(check_integer("seed", seed, 0))
+    count = min(len(seen), len(unseen), _MOST_ATTACK_ROWS)
     examples = np.vstack([rng.choice(rows, count, replace=False) for rows in (seen, unseen)])
     attack = SVC(C=3, gamma="auto").fit(examples, np.repeat([False, True], count))
     accuracies = [float(hits.double().mean()) for _, hits, _ in measured]

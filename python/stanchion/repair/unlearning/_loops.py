@@ -14,9 +14,10 @@ from torch import Tensor
 from stanchion._options import check_integer
 from stanchion.common.dialogues import Dialogues, Prompt
 from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.overlap import require_disjoint
 from stanchion.common.progress import track
 from stanchion.common.training import seeded, shuffled_batches
-from stanchion.repair.unlearning._datasets import Collate, Data, Rows
+from stanchion.repair.unlearning._datasets import Collate, Data, Rows, require_apart
 from stanchion.repair.unlearning._step import Step, Unlearner
 
 
@@ -59,11 +60,13 @@ def unlearn_classifier(
         collate: Makes a batch from a list of rows, as for a DataLoader.
 
     Raises:
+        ValueError: If a set is empty, or two have a row in common.
         RuntimeError: If `max_steps` are not enough.
     """
     gone, kept = Rows("forget", model, forget, collate), Rows("retain", model, retain, collate)
     if unseen is None:
         stop = math.log(gone.measured()[2])
+        require_apart(gone, kept)
 
         def losses(rows: list[int]) -> Tensor:
             """Only rows that are still known are pushed, or a few would take all the loss."""
@@ -71,10 +74,9 @@ def unlearn_classifier(
             return found[found < 1.5 * stop] if (found < 1.5 * stop).any() else found
 
     else:
-        stop, losses = (
-            float(Rows("unseen", model, unseen, collate).measured()[0].mean()),
-            gone.losses,
-        )
+        new = Rows("unseen", model, unseen, collate)
+        require_apart(gone, kept, new)
+        stop, losses = float(new.measured()[0].mean()), gone.losses
 
     def measure() -> float:
         found = gone.measured()[0]
@@ -121,7 +123,9 @@ def unlearn_language_model(
         raise TypeError(f"model must be loaded, since it is changed in place; got {model!r}")
     dialogues = Dialogues(*load_model(model, tokenizer))
     gone, kept = dialogues.examples("forget", forget), dialogues.examples("retain", retain)
-    stop = float(dialogues.measured_losses(dialogues.examples("unseen", unseen)).mean())
+    new = dialogues.examples("unseen", unseen)
+    require_disjoint({"forget": gone, "retain": kept, "unseen": new})
+    stop = float(dialogues.measured_losses(new).mean())
     if not math.isfinite(stop):
         raise FloatingPointError("the model's losses on unseen must be finite")
     sets = (

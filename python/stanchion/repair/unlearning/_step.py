@@ -60,10 +60,8 @@ class Unlearner:
         self._radius = check_number("radius", radius, "(0, inf)")
         self._amplification = check_number("amplification", amplification, "[0, inf)")
         self._growth = None if growth is None else check_number("growth", growth, "(0, inf)")
-        self._passes, self._tol = (
-            check_integer("passes", passes, 2, 3),
-            check_number("tol", tol, "[0, 1)"),
-        )
+        self._passes = check_integer("passes", passes, 2, 3)
+        self._tol = check_number("tol", tol, "[0, 1)")
         self._stop = (
             math.inf if stop_loss is None else check_number("stop_loss", stop_loss, "(-inf, inf)")
         )
