@@ -1,12 +1,8 @@
-import json
-
 from stanchion.experiments.epidemic._claims import judge_claims
 
 
-def test_the_quick_run_writes_verdicts_that_follow_its_measurements(stanchion, tmp_path):
-    assert stanchion("reproduce", "epidemic", "--quick", "--output", tmp_path)[0] == 0
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
-    measured = json.loads((tmp_path / "result.json").read_bytes())["measurements"]
+def test_the_quick_run_writes_verdicts_that_follow_its_measurements(quick_run):
+    measured = quick_run("epidemic")
     for gap, verdict in [(0.019, "holds"), (0.021, "does not hold")]:
         for method, seeds in [(m, s) for m, r in measured["runs"].items() for s in r.values()]:
             for run in seeds:

@@ -1,5 +1,3 @@
-import json
-
 from stanchion.experiments.scheduling import _workload
 from stanchion.experiments.scheduling._claims import judge_claims
 
@@ -13,10 +11,8 @@ def test_the_history_never_holds_a_prompt_that_is_served():
     assert predictor.predict().tolist() == sorted(pool.outputs[history[:5]])
 
 
-def test_the_quick_run_writes_verdicts_that_follow_its_measurements(stanchion, tmp_path):
-    assert stanchion("reproduce", "scheduling", "--quick", "--output", tmp_path)[0] == 0
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
-    measured = json.loads((tmp_path / "result.json").read_bytes())["measurements"]
+def test_the_quick_run_writes_verdicts_that_follow_its_measurements(quick_run):
+    measured = quick_run("scheduling")
     assert measured["engine"]["equal_answers"] == len(measured["engine"]["output_tokens"])
     measured["settings"]["mixed"]["p99_ttlt"]["sagesched"] = 0
     for gain, verdict in [(0.28, "does not hold"), (0.29, "holds")]:

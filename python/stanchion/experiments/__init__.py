@@ -16,7 +16,17 @@ from stanchion.common.extras import require_extra
 from stanchion.common.stored import replace_atomically, to_json
 from stanchion.experiments._outcome import Outcome, Setup
 
-NAMES = ("hallucination", "editing", "scheduling", "epidemic", "embeddings")
+NAMES = (
+    "hallucination",
+    "editing",
+    "scheduling",
+    "epidemic",
+    "embeddings",
+    "unlearning",
+    "merging",
+    "safety_recovery",
+    "forgetting",
+)
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1
 

@@ -1,0 +1,56 @@
+"""ROSU against retraining and six baselines, across gradient coupling, and on TOFU."""
+
+from functools import cache, partial
+from typing import Any
+
+from stanchion.common.progress import track
+from stanchion.experiments._chat_model import mixed_precision
+from stanchion.experiments._outcome import Outcome, Setup
+from stanchion.experiments.unlearning import _geometry, _tofu
+from stanchion.experiments.unlearning._classifier import GRIDS, SCENARIOS, Problem
+from stanchion.experiments.unlearning._report import draw_figure, judge_claims
+
+SEEDS, QUICK_SEEDS, TUNING_SEED = range(5), range(2), 100
+
+
+def run(setup: Setup) -> Outcome:
+    seeds, problem = QUICK_SEEDS if setup.quick else SEEDS, cache(partial(Problem, setup))
+
+    def tune(scenario: str) -> Any:
+        trial = problem(scenario, TUNING_SEED, is_for_tuning=True)
+        return {method: trial.best_setting(method, quick=setup.quick) for method in GRIDS}
+
+    def measure(scenario: str, seed: int) -> Any:
+        return setup.kept(
+            f"{scenario} {seed}", lambda: problem(scenario, seed).measure(settings[scenario])
+        )
+
+    def sweep(seed: int) -> Any:
+        return setup.kept(f"sweep {seed}", lambda: _geometry.sweep(problem(SCENARIOS[0], seed)))
+
+    shown = track(
+        SCENARIOS, "tuning the baselines", total=len(SCENARIOS), unit="scenario", progress=True
+    )
+    settings = {
+        scenario: setup.kept(f"settings {scenario}", partial(tune, scenario)) for scenario in shown
+    }
+    measurements = {
+        "settings": settings,
+        "classifier": {
+            scenario: [measure(scenario, seed) for seed in seeds] for scenario in SCENARIOS
+        },
+        "sweep": [sweep(seed) for seed in seeds],
+        "step_costs": setup.kept("step costs", partial(_geometry.step_costs, is_quick=setup.quick)),
+    }
+    if not setup.quick:
+        tofu = _tofu.Tofu(setup, 0)
+        with mixed_precision():
+            methods = track(
+                _tofu.METHODS, "TOFU", total=len(_tofu.METHODS), unit="method", progress=True
+            )
+            results = {
+                method: setup.kept(f"tofu {method}", partial(tofu.measure, method))
+                for method in methods
+            }
+        measurements["tofu"] = _tofu.with_quality(results)
+    return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))
