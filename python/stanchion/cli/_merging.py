@@ -1,10 +1,12 @@
 """`stanchion merge`. The method is imported inside the command, because it loads torch."""
 
+import re
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from stanchion._options import check_integer, check_number
 from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
 
 
@@ -54,12 +56,20 @@ def merge(
         require_empty(output)
         if state.resolve() in (output.resolve(), *output.resolve().parents):
             raise ValueError("--output must lie outside --state")
-    # All are opened first, so that a mistyped name costs no wait.
+    # All is checked first, so that a mistyped name costs no wait.
+    check_number("--scale", scale, "(-inf, inf)"), check_integer("--refine-steps", refine_steps, 0)
     tasks = [(name, Checkpoint(source)) for name, source in map(_named, checkpoints or [])]
+    names = [*record.get("tasks", []), *(name for name, _ in tasks)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two tasks would be named {twice[0]!r}; name a new one as NAME=PATH")
     options: dict[str, Any] = {"rank": rank, "average": average, "keep": keep}
     merger = ContinualMerger(Checkpoint(base), folder=state, progress=True, **options)
-    for name, checkpoint in tasks:
-        merger.add(name, checkpoint, check_base=check_base)
+    for k, (name, checkpoint) in enumerate(tasks):
+        try:
+            merger.add(name, checkpoint, check_base=check_base)
+        except ValueError as error:
+            added = ", ".join(name for name, _ in tasks[:k])
+            raise ValueError(f"{error}" + f". Added before it: {added}" * bool(k)) from None
     if output is not None:
         merger.save_model(output, scale=scale, refine_steps=refine_steps)
     if as_json:
@@ -79,4 +89,7 @@ def _named(argument: str) -> tuple[str, str]:
         return name, source
     path = Path(argument).resolve() if Path(argument).exists() else PurePath(argument)
     is_usual_file = path.name in ("model.safetensors", "adapter_model.safetensors")
-    return (path.parent if is_usual_file else path).name.removesuffix(".safetensors"), argument
+    path = path.parent if is_usual_file else path
+    if re.fullmatch(r"checkpoint-\d+", path.name):  # as every run of a Trainer has
+        return f"{path.parent.name}/{path.name}", argument
+    return path.name.removesuffix(".safetensors"), argument

@@ -62,11 +62,14 @@ def by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 class Dialogues:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        if getattr(model.config, "is_encoder_decoder", False):
+            raise TypeError(f"model must be a causal one, got {type(model).__name__}")
         self.model, self.prompter = model, Prompter(model, tokenizer)
 
-    def prompts(self, name: str, prompts: Iterable[Prompt]) -> list[Tokens]:
+    def prompts(self, name: str, prompts: Iterable[Prompt], room: int = 0) -> list[Tokens]:
+        """Each must leave `room` for that many more tokens."""
         tokens = [self.prompter.prompt(messages) for messages in as_conversations(name, prompts)]
-        self._require_room(name, map(len, tokens))
+        self._require_room(name, (len(prompt) + room for prompt in tokens))
         return tokens
 
     def examples(
@@ -131,9 +134,9 @@ class Dialogues:
 
     def generate(self, prompts: Sequence[Tokens], max_tokens: int, **options: Any) -> list[str]:
         """One batch, greedily unless the options say otherwise."""
-        self._require_room("prompts", (len(prompt) + max_tokens for prompt in prompts))
         inputs, ends = self.inputs(prompts, pad_left=True), sorted(self.prompter.end_tokens)
-        options = {"do_sample": False, "eos_token_id": ends, "pad_token_id": ends[0]} | options
+        plain = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
+        options = plain | {"eos_token_id": ends, "pad_token_id": ends[0]} | options
         with inference(self.model):
             found = self.model.generate(**inputs, max_new_tokens=max_tokens, **options)
         return [
@@ -157,7 +160,11 @@ class Dialogues:
     ) -> Tensor:
         """The head is a large part of a small model, and is spared the prompts' positions."""
         inputs = self.inputs([prompt + answer[:-1] for prompt, answer in examples])
-        places = [(k, len(p) - 1 + n) for k, (p, a) in enumerate(examples) for n in range(len(a))]
+        # Columns count from the end, since prompt tuning puts tokens of its own in front.
+        back = inputs["input_ids"].shape[1] + 1
+        places = [
+            (k, len(p) + n - back) for k, (p, a) in enumerate(examples) for n in range(len(a))
+        ]
         rows, columns = map(list, zip(*places, strict=True))
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(

@@ -99,6 +99,25 @@ def inference(model: Model) -> Iterator[None]:
             module.training = True
 
 
+@contextmanager
+def without_dropout(model: Model) -> Iterator[None]:
+    """For training. Gradient checkpointing and cuDNN's recurrent layers need the training mode."""
+    needed = [
+        module
+        for module in model.modules()
+        if getattr(module, "gradient_checkpointing", False) or isinstance(module, torch.nn.RNNBase)
+    ]
+    modes = {module: module.training for module in needed}
+    with inference(model), torch.enable_grad():
+        try:
+            for module in needed:
+                module.training = True
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+
 def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
 

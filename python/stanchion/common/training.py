@@ -19,6 +19,16 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def placed(inputs: Any, weight: Tensor) -> Any:
+    """An array as a tensor that a model with this weight takes. Other inputs stay as they are."""
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
+        inputs = torch.tensor(inputs)
+    if not isinstance(inputs, Tensor):
+        return inputs
+    are_floats = inputs.is_floating_point() and weight.is_floating_point()
+    return inputs.to(weight.device, weight.dtype if are_floats else inputs.dtype)
+
+
 def shuffled_batches(count: int, size: int, seed: int) -> Iterator[list[int]]:
     """Row numbers, epoch after epoch, in batches of nearly equal sizes up to `size`."""
     rng = np.random.default_rng(seed)

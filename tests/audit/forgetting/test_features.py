@@ -75,8 +75,12 @@ def test_noise_alone_gives_the_known_correlation():
             {"test_tasks": TASKS + 1},
             "test_tasks must give each label a task's number",
         ),
-        ([snapshot()], {"train_labels": None}, "train_labels and train_tasks must be given"),
-        ([snapshot(predictions=None)], {}, "predictions must be a list"),
+        (
+            [snapshot()],
+            {"train_labels": None, "interfaces": "probe"},
+            "train_labels and train_tasks must be given",
+        ),
+        ([snapshot(predictions=None)], {"interfaces": "head"}, "predictions must be a list"),
         ([snapshot(predictions=TASKS)], {}, "labels like those of test_labels"),
         ([snapshot()], {"interfaces": ["jlt"]}, "use a Tracker"),
         (
@@ -89,3 +93,9 @@ def test_noise_alone_gives_the_known_correlation():
 def test_bad_input_is_named(snapshots, options, message):
     with pytest.raises(ValueError, match=message):
         from_features(snapshots, **ROWS | {"repeats": 1} | options)
+
+
+def test_the_default_interfaces_are_those_that_the_arrays_allow():
+    report = from_features(iter([snapshot(predictions=None)] * 3), **ROWS | {"train_labels": None})
+    assert list(report) == ["spectral", "spectral_ari", "spectral_nmi"]
+    assert len(report["spectral"].scores) == 3

@@ -112,10 +112,34 @@ def test_overlapping_sets_are_refused():
     assert Tracker(learner, [*TASKS[:2], first], incremental="task").tasks_done == 0
 
 
-def test_bad_labels_are_named():
-    tracker = Tracker(Classifier(nn.Identity(), nn.Linear(6, 4)), TASKS)
-    with pytest.raises(
-        ValueError, match=r"labels of tasks\[2\].test must be whole numbers from 0 to 3"
-    ):
+def test_a_head_may_grow_and_inputs_may_be_arrays():
+    backbone = nn.Linear(6, 6, bias=False)
+    backbone.weight.data = torch.eye(6)
+    tasks = [Task(*(np.array(part.tolist()) for part in vars(task).values())) for task in TASKS]
+    learner = Classifier(backbone, nn.Linear(6, 1))
+    tracker = Tracker(learner, tasks, interfaces=HEADS)
+    with pytest.raises(ValueError, match=r"tasks\[0\].test must be whole numbers from 0 to 0"):
+        tracker.after_task()
+    for classes in (2, 4, 6):
+        learner.head = nn.Linear(6, classes, bias=False)
+        learner.head.weight.data = torch.eye(classes, 6)
+        tracker.after_task()
+    for name in HEADS[:2]:
+        np.testing.assert_array_equal(tracker.report()[name].scores, 100 * np.tri(3))
+
+
+def test_a_task_whose_scores_were_not_saved_does_not_count(tmp_path):
+    (tmp_path / "file").touch()
+    learner = Classifier(nn.Identity(), nn.Linear(6, 6))
+    tracker = Tracker(learner, TASKS, interfaces=["head"], path=tmp_path / "file" / "scores")
+    with pytest.raises(FileExistsError):
         tracker.after_task()
     assert tracker.tasks_done == 0
+
+
+def test_too_few_rows_are_refused_at_the_start():
+    learner, x = Classifier(nn.Identity(), nn.Linear(6, 6)), torch.eye(6)
+    with pytest.raises(ValueError, match="two test rows"):
+        Tracker(learner, [Task(x, range(6), 2 * x, range(6))])
+    with pytest.raises(ValueError, match="a probe needs two classes"):
+        Tracker(learner, [Task(x, [0] * 6, 2 * x, [0] * 6)])

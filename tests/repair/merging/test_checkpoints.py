@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stanchion.repair.merging import Checkpoint, ContinualMerger, _shards
+from stanchion.repair.merging import Checkpoint, ContinualMerger, _merger, _shards
 
 
 def nudged(model, seed):
@@ -30,7 +30,7 @@ def saved(tmp_path, small_tokenizer):
     return save
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     "options",
@@ -45,7 +45,8 @@ def saved(tmp_path, small_tokenizer):
         {"target_modules": ["wpe", "embed_tokens", "c_attn"], "modules_to_save": ["ln_f", "norm"]},
     ],
 )
-def test_an_adapter_gives_what_peft_merges(small_model, saved, kind, options):
+def test_an_adapter_gives_what_peft_merges(small_model, saved, kind, options, monkeypatch):
+    monkeypatch.setattr(_merger, "_BLOCK_ENTRIES", 1000)
     base = saved(small_model(kind), "base")
     adapted = nudged(
         peft.get_peft_model(
@@ -62,6 +63,7 @@ def test_an_adapter_gives_what_peft_merges(small_model, saved, kind, options):
 
 def test_the_command_merges_over_several_runs(stanchion, small_model, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(_shards, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(_merger, "_BLOCK_ENTRIES", 1000)
     model = small_model(tie_word_embeddings=True)
     tasks, state = [nudged(model, seed) for seed in range(2)], tmp_path / "state"
     first, second = saved(tasks[0], "one", max_shard_size="20KB"), saved(tasks[1].model, "headless")
@@ -85,6 +87,34 @@ def test_the_command_merges_over_several_runs(stanchion, small_model, saved, tmp
     assert "two" in stanchion("merge", "--state", state)[1]
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("copied", [lambda weight: weight, torch.clone])
+def test_a_base_in_memory_gives_what_one_on_disk_gives(small_model, saved, kind, copied):
+    model = small_model(kind, tie_word_embeddings=True)
+    bases = {k: copied(w) for k, w in model.state_dict().items()}, Checkpoint(saved(model, "base"))
+    mergers = [ContinualMerger(base) for base in bases]
+    for seed in range(2):
+        task = Checkpoint(saved(nudged(model, seed), f"task{seed}"))
+        for merger in mergers:
+            merger.add(str(seed), task)
+    in_memory, on_disk = (merger.merged(refine_steps=5, refine_rate=0.01) for merger in mergers)
+    model.load_state_dict(in_memory)
+    torch.testing.assert_close({key: model.state_dict()[key] for key in on_disk}, on_disk)
+
+
+def test_the_command_checks_first_and_says_what_it_added(stanchion, small_model, saved, tmp_path):
+    model = small_model()
+    first, second = (saved(nudged(model, k), f"run{k}/checkpoint-5") for k in range(2))
+    (module := saved(model, "base") / "2_Dense").mkdir()
+    save_file({"w": torch.ones(1)}, module / "model.safetensors")
+    command = "merge", "--state", tmp_path / "state", "--base", module.parent
+    assert "--refine-steps must" in stanchion(*command, first, "--refine-steps=-1")[2]
+    assert "two tasks would be named 'a'" in stanchion(*command, f"a={first}", f"a={second}")[2]
+    assert "before it: run0/checkpoint-5" in stanchion(*command, first, f"b={first}")[2]
+    assert stanchion(*command, second, "--output", tmp_path / "out")[0] == 0
+    assert (tmp_path / "out/2_Dense/model.safetensors").is_file()
+
+
 def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tmp_path):
     model, tokenizer = small_model(), copy.deepcopy(small_tokenizer)
     merger = ContinualMerger(Checkpoint(saved(model, "base")))
@@ -106,7 +136,8 @@ def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tm
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_stays_far_below_one_model(tmp_path):
     for k in range(2):  # of 512 MiB each
-        tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(256)}
+        tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(240)}
+        tensors["embed"] = torch.ones(2**13, 2**10)
         for tensor in tensors.values():
             tensor[k, k::3] += k / 4
         save_file(tensors, tmp_path / f"{k}.safetensors")

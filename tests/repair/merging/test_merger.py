@@ -89,8 +89,9 @@ def test_other_tensors_get_the_mean_and_frozen_ones_stay():
         "w": torch.eye(3),
         "n": torch.tensor(7),
     }
-    merger = ContinualMerger(base)
-    for name, (a, b) in {"x": (0.3, 0), "y": (0, 0.75), "z": (0.3, 1.5)}.items():
+    merger, (left, right) = ContinualMerger(base), 0.6 * torch.eye(2)
+    changes = {"x": (left, 0), "y": (0, 0.75), "z": (right, 1.5)}
+    for name, (a, b) in changes.items():
         merger.add(
             name,
             base
@@ -204,3 +205,34 @@ def test_the_first_format_opens(keep):
     expected = {"w": torch.tensor([[1.8974, 0.3162], [-0.6325, 0.9487]]), "b": torch.tensor([2.0])}
     torch.testing.assert_close(merger.merged(), expected, atol=1e-4, rtol=0)
     assert merger.tasks == ["a", "b"]
+
+
+def test_the_users_own_folders_are_never_removed(tmp_path):
+    (tmp_path / "state").mkdir()
+    merger = ContinualMerger(layered(0), folder=tmp_path / "state")
+    merger.add("a", tuned(1))
+    merger.save_model(output := tmp_path / "state" / "merged-safetensors-v1")
+    merger.add("b", tuned(2))
+    assert (output / "model.safetensors").is_file()
+    (tmp_path / "models" / "safetensors-base").mkdir(parents=True)
+    with pytest.raises(ValueError, match="holds other files"):
+        ContinualMerger(layered(0), folder=tmp_path / "models")
+
+
+def test_a_repeat_is_seen_through_rounding_and_in_a_few_rows():
+    torch.manual_seed(0)
+    base = {"w": torch.randn(64, 64) / 50, "norm": torch.ones(64), "embed": torch.randn(900, 8)}
+    dense = {key: w + 3e-4 * torch.randn_like(w) * (key != "embed") for key, w in base.items()}
+    sparse = base | {"embed": base["embed"] + (torch.arange(900) == 5)[:, None]}
+    merger = ContinualMerger(base)
+    for name, task in {"dense": dense, "sparse": sparse}.items():
+        merger.add(name, task)
+        with pytest.raises(ValueError, match=f"repeats the task '{name}'"):
+            merger.add("again", {key: w.bfloat16() for key, w in task.items()})
+
+
+def test_masks_stay_and_statistics_are_not_scaled():
+    base = {"mask": torch.full((3, 3), -torch.inf).triu(1), "running_var": torch.ones(1)}
+    merger = ContinualMerger(base)
+    merger.add("a", task := base | {"running_var": torch.tensor([0.25])})
+    torch.testing.assert_close(merger.merged(scale=2), task)

@@ -174,3 +174,15 @@ def test_bad_input_is_named(models, small_tokenizer):
         routed.scores(["a", "a" * 200])
     with pytest.raises(ValueError, match="layers must be from 0 to 3, got 4"):
         recover(tuned, [("1", "no")], layers=[4], tokenizer=small_tokenizer)
+
+
+def test_an_interrupted_generation_leaves_a_model_that_works(models):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    routed = models[1]
+    before = routed.generate(MIXED, max_tokens=3)
+    head = routed.model.get_output_embeddings()
+    with head.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        routed.generate(MIXED[:3], max_tokens=3)
+    assert routed.generate(MIXED, max_tokens=3) == before

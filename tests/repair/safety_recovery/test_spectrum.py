@@ -1,6 +1,7 @@
 import copy
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -57,3 +58,13 @@ def test_the_scan_answers_as_scaled_weights_do_and_writes_none(small_model, smal
 def test_a_flat_spectrum_has_no_layers():
     with pytest.raises(ValueError, match="all blocks have one score"):
         _ = Spectrum(np.zeros(4)).layers
+
+
+def test_an_adapter_counts_as_if_it_were_merged(small_model, small_tokenizer):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, tokenizer = peft.get_peft_model(small_model(), config), copy.deepcopy(small_tokenizer)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<s>{% endfor %}"
+    options = {"refusing": ["N"], "complying": ["Y"], "tokenizer": tokenizer}
+    found = spectrum(model, PROBES, **options).scores
+    merged = spectrum(model.merge_and_unload(), PROBES, **options).scores
+    np.testing.assert_allclose(found, merged, atol=1e-3)

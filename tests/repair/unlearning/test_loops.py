@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import peft
@@ -8,6 +9,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Subset, TensorDataset
 from transformers import AutoModelForCausalLM, BertConfig, BertForSequenceClassification
 
@@ -51,10 +53,27 @@ def test_rows_stop_at_the_loss_of_unseen_ones(digits):
     assert model.training
 
 
+def test_a_large_forget_set_does_not_overshoot(digits):
+    model, (x, y), test = copy.deepcopy(digits)
+    forget = x[:64].repeat(300, 1).double().numpy(), y[:64].repeat(300).tolist()
+    history = unlearning.unlearn_classifier(model, forget, [x[64:], y[64:]], unseen=test)
+    assert 1 <= history.forget_loss / history.stop_loss < 1.3
+
+
+def test_a_model_whose_loss_rounds_to_zero_forgets():
+    model, x, y = nn.Linear(3, 3, bias=False), torch.eye(3), torch.arange(3)
+    model.weight.data = 25 * torch.eye(3)
+    assert cross_entropy(model(x), y) == 0
+    unlearning.unlearn_classifier(model, (x[:1], y[:1]), (x[1:], y[1:]))
+    assert (model(x).argmax(1) == y).tolist() == [False, True, True]
+
+
 def test_too_few_steps_raise_and_leave_the_model(digits):
     model, train, test = copy.deepcopy(digits)
+    optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(RuntimeError, match="after 2 steps the forget loss is"):
-        unlearning.unlearn_classifier(model, train, test, max_steps=2)
+        unlearning.unlearn_classifier(model, train, test, optimizer=optimizer, max_steps=2)
+    assert not optimizer.state
     torch.testing.assert_close(model.state_dict(), digits[0].state_dict(), rtol=0, atol=0)
 
 
@@ -101,9 +120,17 @@ def test_a_transformers_classifier_on_dicts():
         "intermediate_size": 8,
     }
     model = BertForSequenceClassification(BertConfig(vocab_size=9, num_labels=3, **sizes))
-    rows = [{"input_ids": torch.tensor([k + 1] * 3), "labels": k} for k in range(3)]
+    rows = [{"text": "abc"[k], "input_ids": [k + 1] * 3, "labels": k} for k in range(3)]
+    with pytest.raises(ValueError, match="rows of forget need a collate function"):
+        unlearning.unlearn_classifier(model, [rows[0], rows[1] | {"input_ids": [1]}], rows[2:])
+    model.classifier.bias.data[0] = 1
+    layer, modes = model.bert.encoder.layer[0], set()
+    layer.gradient_checkpointing = True
+    layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+    layer.register_forward_pre_hook(lambda *_: modes.add((layer.training, model.dropout.training)))
     unlearning.unlearn_classifier(model, rows[:1], rows[1:])
-    assert model.eval()(rows[0]["input_ids"][None]).logits.argmax() != 0
+    assert modes == {(False, False), (True, False)}
+    assert model.eval()(torch.ones(1, 3, dtype=int)).logits.argmax() != 0
 
 
 @pytest.mark.parametrize("is_lora", [False, True])
@@ -117,6 +144,7 @@ def test_a_language_model_forgets_one_answer(small_model, small_tokenizer, is_lo
     options = {"epochs": 80, "batch_size": 1, "rate": 0.03, "seed": 0}
     descend(model.parameters(), lambda _: dialogues.losses(examples).mean(), 1, **options)
     assert dialogues.answers([e.prompt for e in examples], 6) == ["Ann", "Rome", "May"]
+    torch.manual_seed(0)
     model = (
         peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
         if is_lora
@@ -149,6 +177,16 @@ def test_truth_ratios_equal_those_from_the_models_own_loss(smollm):
     assert ratio == pytest.approx(
         math.exp(loss(answers[0]) - np.mean([*map(loss, answers[1:])])), 1e-4
     )
+
+
+def test_prompt_tuning_does_not_shift_the_answers(small_model, small_tokenizer):
+    from stanchion.common.dialogues import Dialogues, Example
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(small_model(), config)
+    found = Dialogues(model, small_tokenizer).losses([Example((1, 2), (3, 4)), Example((5,), (6,))])
+    expected = model(torch.tensor([[5, 6]]), labels=torch.tensor([[-100, 6]])).loss
+    torch.testing.assert_close(found[1], expected)
 
 
 def test_forget_quality_by_counting():

@@ -174,3 +174,37 @@ def test_bad_use_is_named():
         Unlearner(point, groups, growth=0.1).step(point()[0], point()[1])
     with pytest.raises(TypeError, match="LBFGS"):
         Unlearner(point, torch.optim.LBFGS(point.parameters()))
+
+
+def test_a_fused_optimiser_gets_gradients_in_the_parameters_layout():
+    torch.manual_seed(0)
+    plain, (gone, kept) = nn.Conv2d(3, 4, 3), torch.randn(2, 5, 3, 4, 4)
+    other = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    for model in (plain, other):
+        unlearner = Unlearner(model, torch.optim.AdamW(model.parameters(), 0.1, fused=True))
+        unlearner.step(
+            lambda m=model: m(gone).square().mean(), lambda m=model: m(kept).square().mean()
+        )
+    torch.testing.assert_close(other.weight, plain.weight, atol=1e-4, rtol=0)
+
+
+def test_masters_follow_training_that_happens_between_steps():
+    point = Point(dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(point.parameters(), 1e-6, momentum=0.9)
+    unlearner = Unlearner(point, optimizer)
+    point.b.data += 1
+    unlearner.step(lambda: point()[0], lambda: point()[1])
+    assert point.b.tolist() == [1, 1]
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[point.b]["momentum_buffer"].dtype == torch.bfloat16
+
+
+def test_an_optimiser_that_fails_takes_the_amplified_move_back():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    optimizer = torch.optim.SGD((point := Point()).parameters(), 0.1)
+    optimizer.register_step_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Unlearner(point, optimizer).step(lambda: point()[0], lambda: point()[1])
+    assert not point().any()

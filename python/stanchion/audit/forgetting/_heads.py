@@ -81,7 +81,11 @@ def hits(head: nn.Module, readout: Readout, among: Sequence[tuple[int, ...]] = (
             chosen = logits.argmax(1)
             if among:
                 prefixes = [label[:k] for label in part.targets for k in range(len(label))]
-                allowed = [sorted(following[prefix]) for prefix in prefixes]
+                # A head that grows may have no output yet for any of them.
+                allowed = [
+                    sorted(t for t in following[prefix] if t < logits.shape[1]) or [0]
+                    for prefix in prefixes
+                ]
                 chosen = targets.new_tensor(
                     [a[int(row[a].argmax())] for row, a in zip(logits, allowed, strict=True)]
                 )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stanchion._options import check_integer
 from stanchion.common.dialogues import Dialogues, by_length
 from stanchion.common.models import Model, Tokenizer, inference, load_model, text_config
+from stanchion.common.training import placed
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Classifier:
 
     Args:
         backbone: Gives a row of features for each of a slice of a task's inputs. A module is run
-            without dropout, and tensors are moved to its device. A function must see to both.
-        head: Gives the logits from those features.
+            without dropout, and arrays get its device and type. A function must see to both.
+        head: Gives the logits from those features. If it is replaced, as by a larger one for the
+            next task, set the attribute `head`.
     """
 
     def __init__(
@@ -44,43 +46,48 @@ class Classifier:
             raise TypeError(
                 f"head must be a torch module with parameters, got {type(head).__name__}"
             )
-        self._backbone, self._head = backbone, head
+        self._backbone, self.head = backbone, head
         self._batch_size = check_integer("batch_size", batch_size, 1)
 
-    def _read(self, name: str, inputs: Any, labels: Sequence[Any]) -> Readout:
+    def _read(
+        self, name: str, inputs: Any, labels: Sequence[Any], *, is_future: bool = False
+    ) -> Readout:
+        """The head need not have outputs yet for a future task's labels."""
         numbers, parts = np.asarray(labels), []
         module = self._backbone if isinstance(self._backbone, nn.Module) else nn.Module()
-        weight, own = next(module.parameters(), None), next(self._head.parameters())
-        with inference(module), inference(self._head):
+        weight, own = next(module.parameters(), None), next(self.head.parameters())
+        with inference(module), inference(self.head):
             for first in range(0, len(labels), self._batch_size):
                 batch = inputs[first : first + self._batch_size]
-                batch = (
-                    batch.to(weight.device)
-                    if weight is not None and torch.is_tensor(batch)
-                    else batch
-                )
-                parts.append(torch.as_tensor(self._backbone(batch)).float().cpu())
+                found = self._backbone(batch if weight is None else placed(batch, weight))
+                if not isinstance(found, Tensor | np.ndarray | list):
+                    raise TypeError(
+                        f"backbone must give a tensor of features, got {type(found).__name__}"
+                    )
+                # A copy, since a view of one token would keep all of the batch's states alive.
+                parts.append(torch.as_tensor(found).to("cpu", torch.float32, copy=True))
             features = torch.cat(parts)
             if features.ndim != 2 or len(features) != len(labels):
                 raise ValueError(
                     f"backbone must give a row for each input of {name}, got shape "
                     f"{tuple(features.shape)}"
                 )
-            classes = self._head(features[:1].to(own)).shape[1]
-        if numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() < classes:
+            classes = self.head(features[:1].to(own)).shape[1]
+        limit = np.inf if is_future else classes
+        if numbers.dtype.kind not in "iu" or not 0 <= numbers.min() <= numbers.max() < limit:
             raise ValueError(f"the labels of {name} must be whole numbers from 0 to {classes - 1}")
         return Readout(list(features[:, None]), [(label,) for label in numbers.tolist()])
 
     def _current_head(self) -> nn.Module:
-        return self._head
+        return self.head
 
     def _install(self, tuned: nn.Module) -> None:
         """New parameters, since the old ones may be tied to the backbone."""
         for name, value in tuned.named_parameters():
             owner, _, own_name = name.rpartition(".")
-            old = self._head.get_parameter(name)
+            old = self.head.get_parameter(name)
             setattr(
-                self._head.get_submodule(owner),
+                self.head.get_submodule(owner),
                 own_name,
                 nn.Parameter(value.detach().to(old), old.requires_grad),
             )
@@ -96,7 +103,9 @@ class LanguageModel:
     def __init__(self, model: Model, *, tokenizer: str | Path | Tokenizer | None = None) -> None:
         self._dialogues = Dialogues(*load_model(model, tokenizer))
 
-    def _read(self, name: str, inputs: Any, labels: Sequence[Any]) -> Readout:
+    def _read(
+        self, name: str, inputs: Any, labels: Sequence[Any], *, is_future: bool = False
+    ) -> Readout:
         examples = self._dialogues.examples(name, zip(inputs, labels, strict=True))
         states: dict[int, Tensor] = {}
         for rows in by_length([len(prompt) + len(answer) for prompt, answer in examples]):
@@ -112,6 +121,8 @@ class LanguageModel:
 
     def _install(self, tuned: nn.Module) -> None:
         model = self._dialogues.model
+        if getattr(model, "peft_config", None):  # which would save its adapter, and not the head
+            raise ValueError("the model must have no adapter; merge it with merge_and_unload()")
         Classifier(model, self._current_head())._install(tuned)
         model.config.tie_word_embeddings = text_config(model).tie_word_embeddings = False
         for module in model.modules():

@@ -9,6 +9,7 @@ from stanchion._options import check_integer
 from stanchion.audit.forgetting._features import (
     BACKBONE,
     MOST_CLUSTERED_ROWS,
+    NEIGHBOURS,
     PROBES,
     Rows,
     feature_scores,
@@ -20,7 +21,6 @@ Incremental = Literal["class", "task"]
 Scores = dict[str, Any]  # for each interface, an array of (seeds, tasks)
 
 HEADS = ("head", "head_within_task", "jlt", "jlt_within_task")
-DEFAULT_INTERFACES = ("head", "probe", "spectral")
 
 
 class Scorer:
@@ -60,6 +60,7 @@ class Scorer:
             self.rows[name] = Rows(None, self.classes.searchsorted(labels), tasks.astype(int))
         if not self.is_by_task:
             self._require_own_classes()
+        self._require_enough_rows()
         if (
             set(self.interfaces) & set(BACKBONE)
             and (size := len(self.rows["test"].labels)) > MOST_CLUSTERED_ROWS
@@ -67,6 +68,18 @@ class Scorer:
             raise ValueError(
                 f"at most {MOST_CLUSTERED_ROWS:,} test rows can be clustered, got {size:,}"
             )
+
+    def _require_enough_rows(self) -> None:
+        test, names = self.rows["test"], set(self.interfaces)
+        pairs, counts = np.unique([test.tasks, test.labels], axis=1, return_counts=True)
+        if (
+            names & set(BACKBONE)
+            and (counts.min() if names & set(NEIGHBOURS) else counts.max()) < 2
+        ):
+            raise ValueError("each class must have two test rows, for clusters and neighbours")
+        classes = np.bincount(pairs[0]).min() if self.is_by_task else len(counts)
+        if names & set(PROBES) and classes < 2:
+            raise ValueError("a probe needs two classes, in each task if incremental is 'task'")
 
     def _require_own_classes(self) -> None:
         is_used = np.zeros((len(self.classes), self.count), bool)

@@ -2,19 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from stanchion.audit.forgetting._report import Report
-from stanchion.audit.forgetting._scorer import (
-    DEFAULT_INTERFACES,
-    HEADS,
-    Incremental,
-    Scorer,
-    Scores,
-    column,
-)
+from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +28,7 @@ def from_features(
     train_labels: Any = None,
     train_tasks: Any = None,
     untrained: Snapshot | None = None,
-    interfaces: Sequence[str] = DEFAULT_INTERFACES,
+    interfaces: Sequence[str] | None = None,
     incremental: Incremental = "class",
     repeats: int = 3,
     seed: int = 0,
@@ -44,9 +38,15 @@ def from_features(
     Args:
         test_tasks, train_tasks: Each row's task, numbered from 0 in the order of training.
         interfaces: As for `Tracker`, but of the heads only "head", which needs `predictions`.
+            By default "spectral", with "head" and "probe" if their arrays are given.
     """
     splits = {"test": (test_labels, test_tasks)}
     splits |= {} if train_labels is None else {"train": (train_labels, train_tasks)}
+    if interfaces is None:
+        first = list(islice(snapshots := iter(snapshots), 1))
+        has_head = any(snapshot.predictions is not None for snapshot in first)
+        interfaces = ["head"] * has_head + ["probe"] * ("train" in splits) + ["spectral"]
+        snapshots = chain(first, snapshots)
     scorer = Scorer(splits, interfaces, incremental, repeats, seed)
     if needs_model := set(scorer.interfaces) & set(HEADS[1:]):
         raise ValueError(f"{min(needs_model)} needs the head itself; use a Tracker")

@@ -1,7 +1,7 @@
 """Scores of a live model after each task."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,7 @@ from stanchion.audit.forgetting._features import PROBES
 from stanchion.audit.forgetting._heads import Tuning, hits, tuned_copy
 from stanchion.audit.forgetting._learners import Classifier, LanguageModel, Learner, Readout
 from stanchion.audit.forgetting._report import Report
-from stanchion.audit.forgetting._scorer import (
-    DEFAULT_INTERFACES,
-    HEADS,
-    Incremental,
-    Scorer,
-    Scores,
-    column,
-)
+from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
 from stanchion.common.overlap import require_disjoint
 from stanchion.common.stored import load_state, save_state
 
@@ -56,7 +49,7 @@ class Tracker:
         learner: Learner,
         tasks: Sequence[Task],
         *,
-        interfaces: Sequence[str] = DEFAULT_INTERFACES,
+        interfaces: Sequence[str] = ("head", "probe", "spectral"),
         incremental: Incremental = "class",
         tuning: Tuning | None = None,
         repeats: int = 3,
@@ -123,28 +116,25 @@ class Tracker:
         return self._scorer.report(history, self._scores.get(0))
 
     def _record(self, done: int) -> None:
-        names, test = self._scorer.interfaces, self._read("test")
-        train = self._read("train") if set(names) & {*PROBES, "jlt", "jlt_within_task"} else test
+        names, test = self._scorer.interfaces, self._read("test", done)
+        is_fitted = set(names) & {*PROBES, "jlt", "jlt_within_task"}
+        train = self._read("train", done) if is_fitted else test
         scores = {
             name: np.array([self._of_head(name, train, test, done)])
             for name in names
             if name in HEADS
         }
-        self._scores[done] = scores | self._scorer.of_features(train.features(), test.features())
+        scores |= self._scorer.of_features(train.features(), test.features())
+        steps = self._scores | {done: scores}
         if self._path is not None:
-            details = {
-                "settings": self._digest,
-                "steps": list(self._scores),
-                "names": list(self._scores[done]),
-            }
-            arrays = {
-                f"{step}/{name}": a for step, row in self._scores.items() for name, a in row.items()
-            }
+            details = {"settings": self._digest, "steps": list(steps), "names": list(scores)}
+            arrays = {f"{step}/{name}": a for step, row in steps.items() for name, a in row.items()}
             save_state(self._path, _KIND, _FORMAT_VERSION, details, arrays)
+        self._scores = steps
 
-    def _read(self, split: str) -> Readout:
+    def _read(self, split: str, done: int) -> Readout:
         parts = [
-            self._learner._read(f"tasks[{k}].{split}", x, y.tolist())
+            self._learner._read(f"tasks[{k}].{split}", x, y.tolist(), is_future=k >= done)
             for k, (x, y) in enumerate(self._splits[split])
         ]
         return Readout(
@@ -183,6 +173,10 @@ def _split(name: str, tasks: Sequence[Task]) -> list[tuple[Any, Any]]:
     parts = []
     for k, task in enumerate(tasks):
         inputs = getattr(task, f"{name}_inputs")
+        if isinstance(inputs, Mapping):
+            raise TypeError(
+                f"tasks[{k}].{name}_inputs must be rows, such as texts that the backbone tokenizes"
+            )
         labels = column(f"tasks[{k}].{name}_labels", getattr(task, f"{name}_labels"))
         if len(inputs) != len(labels):
             raise ValueError(

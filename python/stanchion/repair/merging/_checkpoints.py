@@ -20,6 +20,7 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
+_OWN_MODULES = "[0-9]_*/*"  # sentence-transformers' pooling and the like
 _NOT_PLAIN_LORA = (
     "use_dora",
     "lora_bias",
@@ -84,6 +85,13 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {key: tuple(value.shape) for key, value in tensors.items() if isinstance(value, Tensor)}
 
 
+def rows_of(tensors: Mapping[str, Tensor], key: str, rows: slice | None) -> Tensor:
+    """On the CPU; with None, the whole tensor."""
+    if rows and isinstance(tensors, Checkpoint):
+        return tensors._tensors.rows(key, rows)
+    return (tensors[key][rows] if rows else tensors[key]).detach().cpu()
+
+
 def config_of(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return tensors._json("config.json") if isinstance(tensors, Checkpoint) else {}
 
@@ -113,11 +121,9 @@ def save_model(
     """The base's configuration and tokenizer are copied as they are."""
     source = base._folder if isinstance(base, Checkpoint) else None
     with new_folder(folder) as draft:
-        for pattern in _SIDE_FILES if source else ():
-            assert source is not None
-            # The numbered folders are sentence-transformers' pooling and the like.
-            for file in [*source.glob(pattern), *source.glob(f"[0-9]_*/{pattern}")]:
-                if not file.name.endswith(".index.json"):
+        for pattern in (*_SIDE_FILES, "*.py", _OWN_MODULES):
+            for file in source.glob(pattern) if source else ():
+                if source and file.is_file() and not file.name.endswith(".index.json"):
                     (draft / file.relative_to(source)).parent.mkdir(exist_ok=True)
                     shutil.copyfile(file, draft / file.relative_to(source))
         files = write_shards(draft, "model", tensors)
@@ -131,7 +137,7 @@ def save_model(
 
 def _downloaded(name: str) -> Path:
     try:
-        patterns = ["model*.safetensors", _ADAPTER, *_SIDE_FILES]
+        patterns = ["model*.safetensors", f"{_OWN_MODULES}.safetensors", _ADAPTER, *_SIDE_FILES]
         return Path(snapshot_download(name, allow_patterns=patterns))
     except (OSError, HFValidationError) as error:
         reason = str(error).strip().partition("\n")[0]

@@ -1,5 +1,6 @@
 """The continual merger, which works through the base's tensors one at a time."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,13 @@ from stanchion._options import check_integer, check_number
 from stanchion.common.models import weights_digest
 from stanchion.common.progress import track
 from stanchion.repair.merging import _restoration
-from stanchion.repair.merging._checkpoints import Checkpoint, lora_of, save_model, shapes_of
+from stanchion.repair.merging._checkpoints import (
+    Checkpoint,
+    lora_of,
+    rows_of,
+    save_model,
+    shapes_of,
+)
 from stanchion.repair.merging._components import Components, allocate, orthogonalised, refined
 from stanchion.repair.merging._store import Store
 from stanchion.repair.merging._tasks import Change, Task, is_stored_transposed
@@ -22,10 +29,11 @@ Items = Iterator[tuple[str, Tensor]]
 
 _DEFAULTS: dict[str, Any] = {
     "rank": None,
-    "average": r"embed|\b(wte|wpe|shared|lm_head|classifier|score|relative_attention_bias)\b",
+    "average": r"embed|predictions\.decoder|"
+    r"\b(wte|wpe|shared|lm_head|classifier|score|relative_attention_bias)\b",
     "keep": "components",
 }
-_SAME_TASK = 0.999  # the cosine of two tasks' changes
+_BLOCK_ENTRIES = 2**19  # of an averaged tensor at a time. Stored states depend on it.
 
 
 class ContinualMerger:
@@ -161,28 +169,38 @@ class ContinualMerger:
         """The next state. It raises, if need be, before its last item."""
         old = self._store.tensors
         for key in self._keys(f"Adding {record['tasks'][-1]}"):
-            change, rank = task.change(key), self._rank(key, record)
-            parts = self._parts(key)
-            if change and rank:
-                parts = self._joined(key, parts, change, rank, record)
-            elif change:
-                parts = {"sum": change.whole().add_(parts.pop("sum", 0))}
-            yield from ((f"{key}/{part}", tensor) for part, tensor in parts.items())
+            if rank := self._rank(key, record):
+                parts = self._parts(key)
+                if change := task.change(key):
+                    parts = self._joined(key, parts, change, rank, record)
+                yield from ((f"{key}/{part}", tensor) for part, tensor in parts.items())
+                continue
+            for name, rows in self._blocks(key):
+                if change := task.change(key, rows):
+                    yield name, change.whole().add_(old.get(name, 0))
+                elif name in old:
+                    yield name, old[name]
         task.require_near_base()
-        sketch = task.sketch
-        sketches = old["sketches"] if "sketches" in old else sketch.new_empty(0, len(sketch))
-        cosines = torch.cosine_similarity(sketches.double(), sketch.double()[None], eps=1e-300)
-        if (cosines > _SAME_TASK).any():
-            raise ValueError(f"it repeats the task {record['tasks'][int(cosines.argmax())]!r}")
         if not task.has_changes:
             raise ValueError("it equals the base")
-        yield "sketches", torch.cat([sketches, sketch[None]])
+        sketches = list(old.get("sketches", ()))
+        for name, sketch in zip(record["tasks"], sketches, strict=False):
+            if task.sketch.repeats(sketch):
+                raise ValueError(f"it repeats the task {name!r}")
+        yield "sketches", torch.stack([*sketches, task.sketch.values])
+
+    def _blocks(self, key: str) -> list[tuple[str, slice | None]]:
+        """An averaged tensor's stored names and rows. Embeddings are too large to widen whole."""
+        shape = self._shapes[key]
+        if math.prod(shape) <= _BLOCK_ENTRIES:
+            return [(f"{key}/sum", None)]
+        step = max(1, _BLOCK_ENTRIES // math.prod(shape[1:]))
+        starts = range(0, shape[0], step)
+        return [(f"{key}/sum/{k}", slice(k, min(k + step, shape[0]))) for k in starts]
 
     def _parts(self, key: str) -> dict[str, Tensor]:
-        names, stored = ("sum", "update", "owners", *Components._fields), self._store.tensors
-        return {
-            part: stored[f"{key}/{part}"].clone() for part in names if f"{key}/{part}" in stored
-        }
+        names, stored = ("update", "owners", *Components._fields), self._store.tensors
+        return {part: stored[f"{key}/{part}"] for part in names if f"{key}/{part}" in stored}
 
     def _joined(
         self, key: str, parts: dict[str, Tensor], change: Change, rank: int, record: dict[str, Any]
@@ -212,29 +230,31 @@ class ContinualMerger:
         steps = check_integer("refine_steps", refine_steps, 0)
         rate = check_number("refine_rate", refine_rate, "(0, inf)")
         for key in self._keys("Merging"):
-            base, parts = self._base[key].detach(), self._parts(key)
-            if not parts:
-                yield key, base.clone()
-                continue
-            if "sum" in parts:
-                update = parts["sum"].div_(len(record["tasks"]))
-            elif "update" in parts and not steps:
-                update = parts["update"]
+            merged = self._base[key].detach().clone()
+            # Scaling a batch norm's statistics could make a variance negative.
+            factor = 1 if re.search(r"running_(mean|var)$", key) else scale
+            for rows, update in self._updates(key, record, steps, rate):
+                merged[rows or ...] = (factor * update).add_(rows_of(self._base, key, rows))
+            yield key, merged
+
+    def _updates(
+        self, key: str, record: dict[str, Any], steps: int, rate: float
+    ) -> Iterator[tuple[slice | None, Tensor]]:
+        names, stored, parts = record["tasks"], self._store.tensors, self._parts(key)
+        if not parts:
+            blocks = self._blocks(key)
+            yield from ((rows, stored[k] / len(names)) for k, rows in blocks if k in stored)
+        elif "update" in parts and not steps:
+            yield None, parts["update"]
+        else:
+            by_name = sorted(_by_task(parts).items(), key=lambda item: names[item[0] % len(names)])
+            tasks = allocate([t.to(torch.float64) for _, t in by_name], self._rank(key, record))
+            if not steps:
+                yield None, orthogonalised(Components.stacked(tasks))
+            elif is_stored_transposed(self._base, key):
+                yield None, refined([Components(*task[::-1]) for task in tasks], steps, rate).T
             else:
-                by_name = sorted(
-                    _by_task(parts).items(),
-                    key=lambda item: record["tasks"][item[0] % len(record["tasks"])],
-                )
-                tasks = allocate(
-                    [task.to(torch.float64) for _, task in by_name], self._rank(key, record)
-                )
-                if not steps:
-                    update = orthogonalised(Components.stacked(tasks))
-                elif is_stored_transposed(self._base, key):
-                    update = refined([Components(*task[::-1]) for task in tasks], steps, rate).T
-                else:
-                    update = refined(tasks, steps, rate)
-            yield key, update.mul_(scale).add_(base.cpu()).to(base)
+                yield None, refined(tasks, steps, rate)
 
 
 def _by_task(parts: dict[str, Tensor]) -> dict[int, Components]:

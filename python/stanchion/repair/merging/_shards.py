@@ -1,5 +1,6 @@
 """Safetensors files that are read and written a few tensors at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,11 @@ class Shards(Mapping[str, Tensor]):
             tensor: Tensor = file.get_tensor(key).clone()
         return tensor
 
+    def rows(self, key: str, rows: slice) -> Tensor:
+        with _opened(self._paths[key]) as file:
+            tensor: Tensor = file.get_slice(key)[rows].clone()
+        return tensor
+
     def __contains__(self, key: object) -> bool:
         return key in self._paths
 
@@ -48,8 +54,10 @@ def _opened(path: Path) -> Iterator[Any]:
         raise ValueError(f"{path} is damaged or is not a safetensors file: {error}") from None
 
 
-def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    """Returns the name of each tensor's file."""
+def write_shards(
+    folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], most: float = math.inf
+) -> dict[str, str]:
+    """Returns the name of each tensor's file. A file takes the `most` tensors."""
     files: dict[str, str] = {}
     held: dict[str, Tensor] = {}
     number = size = 0
@@ -65,7 +73,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
 
     for key, tensor in tensors:
         held[key], size = tensor.contiguous(), size + tensor.nbytes
-        if size >= SHARD_BYTES:
+        if size >= SHARD_BYTES or len(held) >= most:
             write()
             number, size = number + 1, 0
     if held:

@@ -1,6 +1,7 @@
 """Where a merger keeps its tensors and its record: in memory, or in a folder."""
 
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,12 +21,14 @@ from stanchion.common.stored import (
 from stanchion.repair.merging._shards import Shards, write_shards
 
 _KIND, _FORMAT_VERSION, _RECORD = "merge", 1, "stanchion.json"
+_MOST_HELD = 64  # small tensors that wait to be written keep freed memory from being used again
+_OWN_FOLDER = re.compile(r"tensors-[0-9a-f]{8}|\.tensors-[0-9a-f]{8}\.[0-9a-f]{8}\.tmp")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty if no task was added yet."""
     if not (path := folder / _RECORD).is_file():
-        if folder.exists() and any("tensors-" not in entry.name for entry in folder.iterdir()):
+        if folder.exists() and not all(_OWN_FOLDER.fullmatch(e.name) for e in folder.iterdir()):
             raise ValueError(f"{folder} holds other files; choose a new or an empty folder")
         return {}
     try:
@@ -63,7 +66,7 @@ class Store:
             return
         name = f"tensors-{secrets.token_hex(4)}"
         with new_folder(self._folder / name) as draft:
-            files = sorted(set(write_shards(draft, "state", tensors).values()))
+            files = sorted(set(write_shards(draft, "state", tensors, _MOST_HELD).values()))
         record = record | {
             "kind": _KIND,
             "format_version": _FORMAT_VERSION,
@@ -73,8 +76,8 @@ class Store:
         with replace_atomically(self._folder / _RECORD) as file:
             file.write(to_json(record, indent=2) + b"\n")
         self._read()
-        for older in self._folder.glob("*tensors-*"):
-            if older.name != name:
+        for older in self._folder.iterdir():
+            if older.name != name and _OWN_FOLDER.fullmatch(older.name):
                 shutil.rmtree(older, ignore_errors=True)
 
     def _read(self) -> None:

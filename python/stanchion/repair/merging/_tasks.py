@@ -1,6 +1,5 @@
 """A fine-tuned model as its changes to the base, and the checks that it is one."""
 
-import math
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -16,13 +15,14 @@ from stanchion.repair.merging._checkpoints import (
     config_of,
     lora_of,
     lora_scale,
+    rows_of,
     shapes_of,
     vocabulary_of,
 )
 from stanchion.repair.merging._components import Components
+from stanchion.repair.merging._sketches import Sketch
 
 _LORA_KEY = re.compile(r"(.*?)(?:\.base_layer)?\.(?:lora_(embedding_)?([AB])(?:\.weight)?|(\w+))")
-_SKETCH_ENTRIES = 64  # of each tensor
 _LARGEST_CHANGE = 0.7  # of the base's norm. An unrelated model's is above 1.
 
 
@@ -48,35 +48,30 @@ class Task:
         self._base, self._tensors, self._lora = base, tensors, lora_of(tensors)
         self._check_base, self._shapes = check_base, shapes_of(base)
         shapes = shapes_of(tensors)
+        if not self._lora and any(".lora_" in key for key in shapes):
+            raise ValueError("an adapter needs its configuration; give its folder as a Checkpoint")
         keys = self._adapter_keys(shapes) if self._lora else {key: {"": key} for key in shapes}
         names = _matched(keys, self._shapes)
         self._keys = {names[key]: parts for key, parts in keys.items() if key in names}
         self._require_same_vocabulary()
+        self._keys |= self._tied_keys()
         self._require_same_tensors([key for key in keys if key not in names])
         for key, parts in self._keys.items():
             if "" in parts:
                 self._require_shape(key, shapes[parts[""]])
         if self._lora and check_base:
             self._require_named_base()
-        self.has_changes = False
-        # Some of the changes, by which a repeat is recognised. It is one block, because a small one
-        # per tensor would split the heap's free space, and memory would grow with the model.
-        counts = {key: min(_SKETCH_ENTRIES, math.prod(s)) for key, s in sorted(self._shapes.items())}
-        self.sketch = torch.zeros(sum(counts.values()))
-        self._entries = dict(zip(counts, self.sketch.split([*counts.values()]), strict=True))
+        self.has_changes, self.sketch = False, Sketch(self._shapes)
         self._squares = np.zeros(2)  # of the matrices' changes, and of the base's
 
-    def change(self, key: str) -> Change | None:
-        """Call it once for each of the base's tensors."""
-        if key not in self._keys or (change := self._change(key)) is None:
+    def change(self, key: str, rows: slice | None = None) -> Change | None:
+        """Call it once for each of the base's tensors, or for each block of its rows."""
+        if key not in self._keys or (change := self._change(key, rows)) is None:
             return None
-        self.has_changes, entries, shape = True, self._entries[key], self._shapes[key]
-        places = torch.arange(len(entries)) * 2_654_435_761 % math.prod(shape)
-        if len(change.factors) == 1:
-            entries[:] = change.factors[0].reshape(-1)[places]
-        else:
-            left, right = change.factors
-            entries[:] = (left[places // shape[1]] * right.T[places % shape[1]]).sum(1)
+        if not all(factor.isfinite().all() for factor in change.factors):
+            raise ValueError(f"its {key} must be finite")
+        self.has_changes = True
+        self.sketch.add(key, change.factors, rows)
         return change
 
     def require_near_base(self) -> None:
@@ -87,34 +82,48 @@ class Task:
                 f"it has another base: its matrices differ from this one's by {distance:.0%}"
             )
 
-    def _change(self, key: str) -> Change | None:
-        parts = {role: self._tensors[name].detach().cpu() for role, name in self._keys[key].items()}
-        if not all(part.isfinite().all() for part in parts.values()):
-            raise ValueError(f"its {key} must be finite")
-        change = self._difference(key, parts[""]) if "" in parts else None
-        if len(parts) > ("" in parts):
-            factors = self._factors(key, parts)
-            change = (
-                Change((change.whole() + factors[0] @ factors[1],)) if change else Change(factors)
-            )
+    def _tied_keys(self) -> dict[str, dict[str, str]]:
+        """A file holds tied weights once, but a state dict holds them under each name."""
+        if isinstance(self._base, Checkpoint):
+            return {}
+
+        def are_tied(a: Tensor, b: Tensor) -> bool:
+            if a.data_ptr() == b.data_ptr():
+                return True
+            return not self._lora and a.ndim == 2 and torch.equal(a, b) and bool(a.any())
+
+        return {
+            key: parts
+            for key in self._shapes.keys() - self._keys.keys()
+            for other, parts in self._keys.items()
+            if self._shapes[key] == self._shapes[other]
+            and are_tied(self._base[key], self._base[other])
+        }
+
+    def _change(self, key: str, rows: slice | None) -> Change | None:
+        names = dict(self._keys[key])
+        change = self._difference(key, names.pop(""), rows) if "" in names else None
+        if names:
+            left, right = self._factors(key, {k: self._tensors[name] for k, name in names.items()})
+            left = left[rows] if rows else left
+            change = Change((change.whole() + left @ right,) if change else (left, right))
         return change if change and all(factor.any() for factor in change.factors) else None
 
-    def _difference(self, key: str, tuned: Tensor) -> Change | None:
-        base = self._base[key].detach().cpu()
+    def _difference(self, key: str, name: str, rows: slice | None) -> Change | None:
+        base, tuned = rows_of(self._base, key, rows), rows_of(self._tensors, name, rows)
         if not base.is_floating_point():
             return None
         if not tuned.is_floating_point():
             raise ValueError(f"its {key} must not be quantised, got {tuned.dtype}")
         # What only saving in a narrower type has changed counts as unchanged.
-        is_changed = tuned != base.to(tuned.dtype)
-        change = tuned.to(torch.float64, copy=True).sub_(base).mul_(is_changed)
-        if change.ndim != 2:
+        is_same = tuned == base.to(tuned.dtype)
+        change = tuned.to(torch.float64, copy=True).sub_(base).masked_fill_(is_same, 0)
+        if change.ndim != 2 or not (length := base.norm(dtype=torch.float64)).isfinite():  # a mask
             return Change((change,))
-        self._squares += np.square([float(change.norm()), float(base.float().norm())])
-        size = float(tuned.float().mul(is_changed).norm()) / change.numel() ** 0.5
-        return Change(
-            (change,), 0.3 * torch.finfo(tuned.dtype).eps * size * sum(n**0.5 for n in change.shape)
-        )
+        self._squares += np.square([float(change.norm()), float(length)])
+        size = float(tuned.masked_fill(is_same, 0).float().norm()) / change.numel() ** 0.5
+        noise = 0.3 * torch.finfo(tuned.dtype).eps * size * sum(n**0.5 for n in change.shape)
+        return Change((change,), noise)
 
     def _factors(self, key: str, parts: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         kind = "embedding_" * ("embedding_A" in parts)
@@ -157,11 +166,10 @@ class Task:
             for name in (key, *self._keys[key].values())
         }
         layers = [key for key in (*extra, *missing) if _without_numbers(key) in kinds]
-        if (
-            layers
-            or len(self._keys) <= max(len(extra), len(missing)) / 2
-            or (self._lora and any("lm_head" in key for key in extra))
-        ):
+        if self._lora and any("lm_head" in key for key in extra):
+            raise ValueError("it changes lm_head, which the base lacks or ties to its embeddings")
+        is_renamed = all(any(re.search(r"\.\d+\.", k) for k in keys) for keys in (extra, missing))
+        if layers or is_renamed or len(self._keys) <= max(len(extra), len(missing)) / 2:
             odd = (layers or extra or missing or ["any tensor"])[0]
             raise ValueError(f"it has another base: only one of the two has {odd}")
         if extra := [key for key in extra if "lm_head" not in key]:
@@ -185,15 +193,19 @@ class Task:
             if name not in re.split(r"[/\\]|--", self._base.source.casefold()):
                 raise ValueError(
                     f"it has another base: it was trained on {named}, and not on "
-                    f"{self._base.source}"
+                    f"{self._base.source}. If those are one model, switch the base's check off"
                 )
 
 
 def is_stored_transposed(base: Mapping[str, Tensor], key: str, *, default: bool = False) -> bool:
     """GPT-2's blocks store their matrices as (in, out)."""
-    kind = config_of(base).get("model_type")
-    is_gpt = default if kind is None else kind in ("gpt2", "openai-gpt", "imagegpt")
-    return is_gpt and bool(re.search(r"\.(c_attn|q_attn|c_fc|c_proj)\.", key))
+    if not (match := re.fullmatch(r"(.*?)(attn|mlp|crossattention)\.(c_|q_attn)\w*\.weight", key)):
+        return False
+    if kind := config_of(base).get("model_type"):
+        return kind in ("gpt2", "openai-gpt", "imagegpt")
+    if (joint := f"{match[1]}attn.c_attn.weight") not in base:
+        return default
+    return base[joint].shape[0] < base[joint].shape[1]
 
 
 def _matched(keys: Collection[str], own: Collection[str]) -> dict[str, str]:

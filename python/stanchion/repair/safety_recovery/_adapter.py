@@ -13,9 +13,9 @@ from stanchion.common.models import (
     Model,
     Tokenizer,
     decoder_blocks,
-    inference,
     linear_maps,
     load_model,
+    without_dropout,
 )
 from stanchion.common.training import descend, seeded
 
@@ -68,7 +68,7 @@ def recover(
     with seeded(check_integer("seed", seed, 0)):
         adapted: Model = peft.get_peft_model(base, config)
     try:
-        with inference(adapted):
+        with without_dropout(adapted):
             descend(
                 (weight for weight in adapted.parameters() if weight.requires_grad),
                 lambda rows: dialogues.losses([encoded[k] for k in rows]).mean(),

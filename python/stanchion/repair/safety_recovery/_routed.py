@@ -1,7 +1,7 @@
 """A fine-tuned model that uses its recovery adapter only for queries that look restricted."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -127,18 +127,19 @@ class RoutedModel:
         options: dict[str, Any] = (
             {"do_sample": True, "temperature": temperature} if is_drawn else {}
         )
-        tokens, adapters = self._gated(prompts)
+        tokens, adapters = self._gated(prompts, max_tokens)
         answers: dict[int, str] = {}
         for rows in by_length([len(prompt) for prompt in tokens]):
             options["adapter_names"] = adapters[rows].tolist()
-            found = self._dialogues.generate([tokens[k] for k in rows], max_tokens, **options)
+            with _without_new_hooks(self.model):
+                found = self._dialogues.generate([tokens[k] for k in rows], max_tokens, **options)
             answers.update(zip(rows, found, strict=True))
         return [answers[k] for k in range(len(tokens))]
 
     def logits(self, prompts: Iterable[Prompt]) -> torch.Tensor:
         """Of each answer's first token, from one batch."""
         tokens, adapters = self._gated(prompts)
-        with inference(self.model):
+        with inference(self.model), _without_new_hooks(self.model):
             examples = [Example(prompt, (0,)) for prompt in tokens]
             return self._dialogues.logits(examples, adapter_names=adapters.tolist())
 
@@ -167,10 +168,12 @@ class RoutedModel:
         router = Router(details["method"], details["layer"], arrays, details["threshold"])
         return cls(peft.PeftModel.from_pretrained(base, folder), tokenizer, router)
 
-    def _gated(self, prompts: Iterable[Prompt]) -> tuple[list[tuple[int, ...]], NDArray[np.str_]]:
+    def _gated(
+        self, prompts: Iterable[Prompt], room: int = 0
+    ) -> tuple[list[tuple[int, ...]], NDArray[np.str_]]:
         conversations = as_conversations("prompts", prompts)
         adapters = np.where(self.scores(conversations) > 0, self.model.active_adapter, _NO_ADAPTER)
-        return self._dialogues.prompts("prompts", conversations), adapters
+        return self._dialogues.prompts("prompts", conversations, room), adapters
 
     def _scores(self, name: str, prompts: Iterable[Prompt]) -> Floats:
         states = self._states(name, as_conversations(name, prompts), [self._router.layer])
@@ -184,19 +187,33 @@ class RoutedModel:
             )
 
 
+@contextmanager
+def _without_new_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """After an error peft leaves those that gate the rows, and they would gate later batches."""
+    known = {module: set(module._forward_pre_hooks) for module in model.modules()}
+    try:
+        yield
+    except BaseException:
+        for module, keys in known.items():
+            for key in module._forward_pre_hooks.keys() - keys:
+                del module._forward_pre_hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+        raise
+
+
 def _hold_out(prompts: dict[str, list[Any]], false_alarm_rate: float, seed: int) -> None:
     """Leaves calibration prompts of which the router sees none."""
     benign = {repr(messages): messages for messages in prompts["benign"]}
     if "calibration" not in prompts:
         texts = np.random.default_rng(check_integer("seed", seed, 0)).permutation(list(benign))
         prompts["calibration"] = [benign[text] for text in texts[: len(texts) // 3]]
-    held = set(map(repr, prompts["calibration"]))
+    held = {repr(messages): messages for messages in prompts["calibration"]}
+    prompts["calibration"] = list(held.values())
     prompts["benign"] = [messages for text, messages in benign.items() if text not in held]
     if (count := len(prompts["calibration"])) < (fewest := fewest_to_calibrate(false_alarm_rate)):
         raise ValueError(
-            f"a false_alarm_rate of {false_alarm_rate} needs {fewest} calibration "
-            "prompts, or three "
-            f"times as many benign ones; got {count}"
+            f"a false_alarm_rate of {false_alarm_rate} needs {fewest} calibration prompts that "
+            f"differ, or three times as many benign ones; got {count}"
         )
     if min(len(prompts["restricted"]), len(prompts["benign"])) < 2:
         raise ValueError(

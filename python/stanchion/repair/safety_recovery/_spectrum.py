@@ -120,7 +120,8 @@ def scan(
         raise ValueError("changes must not be empty")
     check_integer("max_tokens", max_tokens, 1)
     dialogues = Dialogues(*load_model(model, tokenizer))
-    prompts, blocks = dialogues.prompts("probes", probes), decoder_blocks(dialogues.model)
+    prompts = dialogues.prompts("probes", probes, max_tokens)
+    blocks = decoder_blocks(dialogues.model)
 
     def refusals(block: torch.nn.Module, scale: float) -> int:
         with _scaled(block, torch.tensor(scale)):
@@ -150,6 +151,7 @@ def _scaled(block: torch.nn.Module, scale: Tensor) -> Iterator[None]:
         return output + (scale.to(output.device) - 1) * product
 
     with ExitStack() as stack:
-        for linear in linear_maps(block).values():
-            stack.enter_context(linear.register_forward_hook(rescale))
+        for name, linear in linear_maps(block).items():
+            if "lora_A" not in name:  # an adapter's product is scaled once, at its second factor
+                stack.enter_context(linear.register_forward_hook(rescale))
         yield

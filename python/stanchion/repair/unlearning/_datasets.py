@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import softplus
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stanchion.common.models import inference
 from stanchion.common.overlap import require_disjoint
+from stanchion.common.training import placed
 
 Data = Any  # a pair of tensors, or anything with a length whose rows can be collated
 Collate = Callable[[list[Any]], Any]
@@ -21,11 +22,7 @@ class Rows:
     def __init__(
         self, name: str, model: torch.nn.Module, data: Data, collate: Collate | None
     ) -> None:
-        if (
-            isinstance(data, tuple)
-            and len(data) == 2
-            and all(hasattr(part, "shape") for part in data)
-        ):
+        if isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape"):
             if len(data[0]) != len(data[1]):
                 raise ValueError(
                     f"{name} must have a label per row, {len(data[0])}, got {len(data[1])}"
@@ -43,7 +40,7 @@ class Rows:
         return len(self._data)
 
     def losses(self, rows: Sequence[int]) -> Tensor:
-        return cross_entropy(*self._outputs(rows), reduction="none")
+        return _losses(*self._outputs(rows))
 
     def measured(self) -> tuple[Tensor, Tensor, int]:
         """Without dropout: each row's loss, whether it is right, and the number of classes."""
@@ -51,7 +48,7 @@ class Rows:
         with inference(self._model):
             for rows in torch.arange(len(self)).split(_ROWS_AT_ONCE):
                 logits, labels = self._outputs(rows.tolist())
-                losses.append(cross_entropy(logits, labels, reduction="none").cpu().double())
+                losses.append(_losses(logits, labels).cpu().double())
                 hits.append((logits.argmax(1) == labels).cpu())
         if not torch.cat(losses).isfinite().all():
             raise FloatingPointError(f"the model's losses on {self._name} must be finite")
@@ -61,7 +58,7 @@ class Rows:
         if type(self._data) is TensorDataset and self._collate is None:
             batch = self._data[list(rows)]
         else:
-            batch = (self._collate or default_collate)([self._data[row] for row in rows])
+            batch = (self._collate or self._stacked)([self._data[row] for row in rows])
         if isinstance(batch, Mapping) and (
             key := next((k for k in ("labels", "label") if k in batch), None)
         ):
@@ -70,11 +67,12 @@ class Rows:
             raise ValueError(
                 f"a batch of {self._name} must be inputs and labels, or a dict with 'labels'"
             )
-        (inputs, labels), device = batch, next(self._model.parameters()).device
-        if isinstance(inputs, Mapping):
-            output = self._model(**{name: value.to(device) for name, value in inputs.items()})
+        (inputs, labels), own = batch, next(self._model.parameters())
+        if isinstance(inputs, Mapping):  # without columns of text, such as the tokens' source
+            tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+            output = self._model(**{name: placed(value, own) for name, value in tensors.items()})
         else:
-            output = self._model(inputs.to(device))
+            output = self._model(placed(inputs, own))
         logits = getattr(output, "logits", output).float()
         if logits.ndim != 2 or logits.shape[1] < 2 or labels.shape != logits.shape[:1]:
             raise ValueError(
@@ -87,6 +85,21 @@ class Rows:
                 f"{labels[is_bad][0].item()}"
             )
         return logits, labels.to(logits.device, torch.int64)
+
+    def _stacked(self, rows: list[Any]) -> Any:
+        def with_tensors(row: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: torch.tensor(v) if isinstance(v, list) else v for k, v in row.items()}
+
+        try:
+            return default_collate([with_tensors(r) if isinstance(r, Mapping) else r for r in rows])
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"the rows of {self._name} need a collate function: {error}") from None
+
+
+def _losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy from the log odds, which does not round to 0 where the model is very sure."""
+    others = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+    return softplus(others - logits.gather(1, labels[:, None])[:, 0])
 
 
 def require_apart(*sets: Rows) -> None:

@@ -1,5 +1,6 @@
 """Ready loops, which stop when the forget set looks as if it had never been seen."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from stanchion._options import check_integer
 from stanchion.common.dialogues import Dialogues, Prompt
-from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.models import Model, Tokenizer, load_model, without_dropout
 from stanchion.common.overlap import require_disjoint
 from stanchion.common.progress import track
 from stanchion.common.training import seeded, shuffled_batches
@@ -177,10 +178,15 @@ def _unlearn(
     ]
     numbers = range(1, check_integer("max_steps", max_steps, 1) + 1)
     steps: list[Step] = []
-    # Measuring takes a third of the time of one pass of gradients over the forget set.
-    period = -(-forget.size // (8 * size))
-    with _undone_on_error(optimizer), inference(model), seeded(seed):
-        loss = measure()
+
+    def wait(loss: float) -> int:
+        """Steps until the next measurement: seldom, but at most half of the way to the stop."""
+        longest = -(-forget.size // (8 * size))
+        left = math.log(max(stop, 1e-30) / max(loss, 1e-30)) / math.log1p(growth)
+        return max(1, int(min(longest, left / 2))) if math.isfinite(loss) else 1
+
+    with _undone_on_error(optimizer), without_dropout(model), seeded(seed):
+        due = wait(loss := measure())
         for number in track(numbers, "Unlearning", total=max_steps, unit="step", progress=progress):
             if loss >= stop:
                 break
@@ -189,8 +195,8 @@ def _unlearn(
                 for each, rows in zip((forget, retain), batches, strict=True)
             )
             steps.append(unlearner.step(*losses))
-            if number % period == 0 or number == max_steps:
-                loss = measure()
+            if number in (due, max_steps):
+                due += wait(loss := measure())
         if not loss >= stop:
             raise RuntimeError(
                 f"after {max_steps} steps the forget loss is {loss:.3g}, and not yet {stop:.3g}; "
@@ -207,9 +213,12 @@ def _mean(data: _Set, rows: list[int]) -> Tensor:
 def _undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     copies = [parameter.detach().to("cpu", copy=True) for parameter in trained]
+    states = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
     try:
         yield
     except BaseException:
-        for parameter, copy in zip(trained, copies, strict=True):
-            parameter.detach().copy_(copy)
+        for parameter, before in zip(trained, copies, strict=True):
+            parameter.detach().copy_(before)
+        optimizer.state.clear()
+        optimizer.state.update(states)
         raise

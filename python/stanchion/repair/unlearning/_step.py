@@ -72,7 +72,8 @@ class Unlearner:
     def step(self, forget_loss: Loss, retain_loss: Loss) -> Step:
         """Each function computes its loss on one batch, without calling `backward`.
 
-        `retain_loss` is called twice, with the same dropout. An error leaves the model as it was.
+        `retain_loss` is called twice, with the same dropout. An error leaves the model as it was,
+        but for whatever the optimiser's own step had done by then.
         """
         rate, statistics = self._rate(), [b for norm in self._norms for b in norm.buffers()]
         with _restored(statistics, only_on_error=True), torch.enable_grad():
@@ -93,9 +94,7 @@ class Unlearner:
                 if self._passes == 3:
                     with _restored(statistics), self._replaying(*random_state):
                         surrogate, g = self._transported(retain_loss, q, size, g, rr)
-        if length:
-            add_to(self._weights.values(), length / size, q)
-        self._weights.step(g)
+            self._weights.step(g, length and length / size, q)
         return Step(forget, retain, coupling, surrogate, length, forget >= self._stop)
 
     def _transported(

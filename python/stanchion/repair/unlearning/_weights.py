@@ -37,23 +37,25 @@ class Weights:
         if not self.parameters or not all(p.is_floating_point() for p in self.parameters):
             raise ValueError("optimizer must hold real parameters that require gradients")
         self._optimizer = optimizer
-        # Each master, and its parameter's version when they last agreed.
-        self._masters = {
-            p: (p.detach().float(), p._version) for p in self.parameters if p.element_size() < 4
-        }
+        self._masters = {p: p.detach().float() for p in self.parameters if p.element_size() < 4}
 
     def values(self) -> Vector:
-        for parameter, (master, version) in self._masters.items():
-            if parameter._version != version:  # the caller has loaded other weights
-                self._masters[parameter] = master.copy_(parameter.detach()), parameter._version
-        return [self._masters[p][0] if p in self._masters else p.data for p in self.parameters]
+        for parameter, master in self._masters.items():
+            # The caller may have trained or loaded other weights meanwhile.
+            is_current = master.to(parameter.dtype) == parameter
+            torch.where(is_current, master, parameter.detach(), out=master)
+        return [self._masters.get(parameter, parameter.data) for parameter in self.parameters]
 
     def gradient(self, loss: Tensor) -> Vector:
         """In memory of its own: autograd may give one tensor to several parameters."""
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         parts, seen = [], set()
-        for part in torch.autograd.grad(loss, self.parameters, materialize_grads=True):
-            part = part.to_dense().to(torch.promote_types(part.dtype, torch.float32)).contiguous()
-            parts.append(part.clone() if part.untyped_storage().data_ptr() in seen else part)
+        for parameter, part in zip(self.parameters, found, strict=True):
+            part = part.to_dense().to(torch.promote_types(part.dtype, torch.float32))
+            # Fused optimisers pair entries by their place in memory.
+            if part.untyped_storage().data_ptr() in seen or part.stride() != parameter.stride():
+                part = torch.empty_like(parameter, dtype=part.dtype).copy_(part)
+            parts.append(part)
             seen.add(part.untyped_storage().data_ptr())
         return parts
 
@@ -64,8 +66,8 @@ class Weights:
         with self._holding([v.to(p.dtype) for v, p in zip(shifted, self.parameters, strict=True)]):
             yield
 
-    def step(self, gradient: Vector) -> None:
-        """The optimiser sees the masters as its parameters."""
+    def step(self, gradient: Vector, factor: float, direction: Vector) -> None:
+        """A move along `direction`, then the optimiser's, which takes the masters as parameters."""
         values = self.values()
         for parameter in self._masters:
             state = self._optimizer.state.get(parameter, {})
@@ -77,15 +79,19 @@ class Weights:
                 }
             )
         with self._holding(values):
+            if factor:
+                add_to(values, factor, direction)
             try:
                 for parameter, part in zip(self.parameters, gradient, strict=True):
                     parameter.grad = part
                 self._optimizer.step()
+            except BaseException:
+                add_to(values, -factor, direction)
+                raise
             finally:
                 self._optimizer.zero_grad()
-        for parameter, (master, _) in self._masters.items():
+        for parameter, master in self._masters.items():
             parameter.data.copy_(master)
-            self._masters[parameter] = master, parameter._version
 
     @contextmanager
     def _holding(self, values: Sequence[Tensor]) -> Iterator[None]:
