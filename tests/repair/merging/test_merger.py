@@ -63,11 +63,16 @@ def test_no_order_changes_a_bit_even_with_spare_places(seed):
     assert torch.linalg.matrix_rank(first, rtol=1e-6) == 20
 
 
-def test_tasks_that_share_directions_get_no_invented_ones():
+@pytest.mark.parametrize("keep", ["components", "weights"])
+def test_tasks_that_share_directions_get_no_invented_ones(keep):
     generator = torch.Generator().manual_seed(0)
     shared = torch.randn(2, 12, generator=generator).double()
     tasks = {name: torch.randn(12, 2, generator=generator).double() @ shared for name in "abc"}
-    assert torch.linalg.matrix_rank(merger_of(tasks).merged()["w"], rtol=1e-5) == 2
+    assert torch.linalg.matrix_rank(merger_of(tasks, keep=keep).merged()["w"], rtol=1e-5) == 2
+
+
+def test_weights_cannot_keep_singular_values_that_tie():
+    tasks = {name: torch.linalg.qr(task)[0] for name, task in random_tasks(2, (12, 12)).items()}
     with pytest.raises(ValueError, match="needs keep='components'"):
         merger_of(tasks, keep="weights")
 
@@ -236,3 +241,16 @@ def test_masks_stay_and_statistics_are_not_scaled():
     merger = ContinualMerger(base)
     merger.add("a", task := base | {"running_var": torch.tensor([0.25])})
     torch.testing.assert_close(merger.merged(scale=2), task)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-3])
+def test_weights_keep_tasks_that_nearly_share_a_direction(gap):
+    tasks, rng = {}, np.random.default_rng(0)
+    shared = rng.normal(size=(12, 1))
+    for name in "abc":
+        left, right = rng.normal(size=(2, 12, 12))
+        left[:, :1] = shared + gap * left[:, :1]
+        values = np.sort(rng.uniform(1, 2, 12))[::-1]
+        tasks[name] = torch.tensor(np.linalg.qr(left)[0] * values @ np.linalg.qr(right)[0])
+    restored, stored = (merger_of(tasks, keep=keep).merged() for keep in ("weights", "components"))
+    torch.testing.assert_close(restored, stored, atol=1e-3, rtol=0)

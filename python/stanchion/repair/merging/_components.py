@@ -58,18 +58,17 @@ def allocate(tasks: Sequence[Components], rank: int) -> list[Components]:
     return [task.at(slice(share + (k in winners))) for k, task in enumerate(tasks)]
 
 
-def polar(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Q and H with rows = H·Q. Where rows are dependent, Q leaves out what an SVD would invent."""
+def _polar(rows: Tensor) -> Tensor:
+    """Q of rows = H·Q. Where rows are dependent, it leaves out what an SVD would invent."""
     squares, axes = torch.linalg.eigh(rows @ rows.T)
     sizes = squares.clamp(min=0).sqrt()
     inverses = torch.where(sizes > _DEPENDENT * sizes[-1], 1 / sizes, 0)
-    return axes * inverses @ axes.T @ rows, axes * sizes @ axes.T
+    return axes * inverses @ axes.T @ rows
 
 
 def orthogonalised(components: Components) -> Tensor:
-    return Components(
-        polar(components.left)[0], components.values, polar(components.right)[0]
-    ).product()
+    left, values, right = components
+    return Components(_polar(left), values, _polar(right)).product()
 
 
 def refined(tasks: Sequence[Components], steps: int, rate: float) -> Tensor:

@@ -245,7 +245,7 @@ class ContinualMerger:
             blocks = self._blocks(key)
             yield from ((rows, stored[k] / len(names)) for k, rows in blocks if k in stored)
         elif "update" in parts and not steps:
-            yield None, parts["update"]
+            yield None, orthogonalised(_restoration.restore(parts))
         else:
             by_name = sorted(_by_task(parts).items(), key=lambda item: names[item[0] % len(names)])
             tasks = allocate([t.to(torch.float64) for _, t in by_name], self._rank(key, record))

@@ -7,7 +7,7 @@ import torch
 from sklearn.cluster import SpectralClustering
 from torch import Tensor
 
-from stanchion.repair.merging._components import Components, polar
+from stanchion.repair.merging._components import Components
 
 _ORTHOGONAL = 1e-4
 
@@ -16,7 +16,7 @@ def flush(tasks: list[Components]) -> dict[str, Tensor]:
     """The update, and its restoration matrices' triangles in the SVD's order and signs."""
     stack = Components.stacked(tasks)
     left, values, right = stack.at(stack.values.argsort(descending=True, stable=True))
-    (q, h_left), (z, h_right) = polar(left), polar(right)
+    (q, h_left), (z, h_right) = _polar(left), _polar(right)
     signs, (rows, columns) = _signs(q), torch.tril_indices(len(q), len(q))
     flips = signs[rows] * signs[columns]
     state = {
@@ -25,9 +25,7 @@ def flush(tasks: list[Components]) -> dict[str, Tensor]:
         "right": h_right[rows, columns] * flips,
     }
     if not torch.allclose(restore(state).left, left * signs[:, None], atol=_ORTHOGONAL / 10):
-        raise ValueError(
-            "its singular values tie, or tasks share directions, so it cannot be restored"
-        )
+        raise ValueError("its singular values tie, so it cannot be restored")
     return state
 
 
@@ -55,6 +53,12 @@ def separate(components: Components) -> list[Components]:
                 graph
             )
     return [components.at(torch.from_numpy(labels == label)) for label in np.unique(labels)]
+
+
+def _polar(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Q is orthonormal even for nearly dependent rows, which a square stack often has by chance."""
+    axes, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
+    return axes @ directions, axes * sizes @ axes.T
 
 
 def _signs(rows: Tensor) -> Tensor:
