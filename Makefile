@@ -8,7 +8,7 @@ CPP_FILES := $(shell find cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
 demo: .venv/installed-models
 	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
 
-test: .venv/installed-test
+test: .venv/installed-test .venv/torchcfm
 	$(BIN)/python -m pytest
 
 lint: .venv/installed-test .venv/installed-lint
@@ -31,6 +31,11 @@ $(BIN)/python:
 # One stamp per extra. The install is editable, so only a change to the build inputs repeats it.
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# A peer in tests, which need none of the large packages that it asks for.
+.venv/torchcfm: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps 'torchcfm==1.0.*'
 	touch $@
 
 # NVIDIA's own compiler, for a CI machine that has none.

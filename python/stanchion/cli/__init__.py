@@ -15,6 +15,7 @@ from stanchion.cli import (
     _epidemic,
     _hallucination,
     _merging,
+    _preferences,
     _reproduce,
     _scheduling,
 )
@@ -33,6 +34,7 @@ app.command()(_merging.merge)
 app.add_typer(_scheduling.group, name="schedule")
 app.add_typer(_embeddings.group, name="embeddings")
 app.add_typer(_epidemic.group, name="epidemic")
+app.command()(_preferences.preferences)
 app.command()(_reproduce.reproduce)
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stanchion.common.chat import Conversation
-from stanchion.common.models import Model, Tokenizer, context_length, inference
+from stanchion.common.models import Model, Tokenizer, context_length
 from stanchion.common.prompter import Prompter, Tokens
+from stanchion.common.training import inference
 
 Prompt = str | Conversation
 _TOKENS_AT_ONCE = 2048  # when nothing is trained

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 _MODULES = {
+    "bench": ("cleanlab",),
     "cluster": ("grpc", "cryptography"),
     "models": ("torch", "transformers", "peft"),
     "plots": ("matplotlib",),

@@ -13,6 +13,8 @@ import transformers.pytorch_utils
 from safetensors import SafetensorError
 from transformers.utils.hub import has_file
 
+from stanchion.common.training import inference
+
 Model = Any  # a transformers model, perhaps wrapped by peft
 Tokenizer = Any
 
@@ -83,20 +85,6 @@ def _dtype(dtype: str | torch.dtype | None) -> Any:
     if dtype is not None and name not in _DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {dtype!r}")
     return None if dtype is None else getattr(torch, name)
-
-
-@contextmanager
-def inference(model: Model) -> Iterator[None]:
-    """No dropout and no gradients; the modules' modes are put back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 @contextmanager

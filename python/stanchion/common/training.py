@@ -19,6 +19,20 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients; the modules' modes are put back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def placed(inputs: Any, weight: Tensor) -> Any:
     """An array as a tensor that a model with this weight takes. Other inputs stay as they are."""
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":

@@ -26,6 +26,8 @@ NAMES = (
     "merging",
     "safety_recovery",
     "forgetting",
+    "robust_flow",
+    "preferences",
 )
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1

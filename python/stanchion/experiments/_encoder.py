@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import AutoModel
 
 from stanchion.common.dialogues import by_length
-from stanchion.common.models import inference, load_model
+from stanchion.common.models import load_model
+from stanchion.common.training import inference
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 

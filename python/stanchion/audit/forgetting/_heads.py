@@ -13,8 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from stanchion._options import check_integer, check_number
 from stanchion.audit.forgetting._learners import Learner, Readout
-from stanchion.common.models import inference
-from stanchion.common.training import descend
+from stanchion.common.training import descend, inference
 
 _ROWS_AT_ONCE = 64
 

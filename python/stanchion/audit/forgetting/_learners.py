@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from stanchion._options import check_integer
 from stanchion.common.dialogues import Dialogues, by_length
-from stanchion.common.models import Model, Tokenizer, inference, load_model, text_config
-from stanchion.common.training import placed
+from stanchion.common.models import Model, Tokenizer, load_model, text_config
+from stanchion.common.training import inference, placed
 
 
 @dataclass(frozen=True)

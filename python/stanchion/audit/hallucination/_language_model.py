@@ -17,11 +17,11 @@ from stanchion.common.models import (
     Model,
     Tokenizer,
     context_length,
-    inference,
     takes_custom_masks,
     text_config,
 )
 from stanchion.common.prompter import Prompter, Tokens
+from stanchion.common.training import inference
 
 _ORDINARY_TEXT = (
     "The ferry left at seven, carrying 40 passengers, two bicycles and a crate of lemons towards "

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from stanchion.common.progress import track
+from stanchion.experiments import _digits
 from stanchion.experiments._outcome import Outcome, Setup
-from stanchion.experiments.epidemic import _digits
 from stanchion.experiments.epidemic._claims import judge_claims
 from stanchion.experiments.epidemic._figure import draw_figure
 from stanchion.experiments.epidemic._runs import methods_for, train

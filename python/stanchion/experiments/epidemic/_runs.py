@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stanchion.experiments.epidemic._digits import Digits, Labelled, new_model
+from stanchion.experiments._digits import Digits, Labelled, new_model
 from stanchion.train import epidemic
 
 OURS, FEWEST, ALL_TO_ALL, MEAN = "RPEL", "RPEL, fewest peers", "all-to-all", "plain mean"

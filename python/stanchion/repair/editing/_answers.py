@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from stanchion.common.models import cache_argument, inference
+from stanchion.common.models import cache_argument
 from stanchion.common.progress import track
+from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._locator import Locator
 from stanchion.repair.editing._prompts import Line, passes

@@ -13,8 +13,9 @@ import torch
 
 from stanchion._options import check_number
 from stanchion.common.fields import Row
-from stanchion.common.models import Model, Tokenizer, inference, load_model, weights_digest
+from stanchion.common.models import Model, Tokenizer, load_model, weights_digest
 from stanchion.common.progress import track
+from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._answers import Answer, continuations
 from stanchion.repair.editing._facts import (

@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion._options import check_integer
-from stanchion.common.models import Model, Tokenizer, inference, load_model
+from stanchion.common.models import Model, Tokenizer, load_model
 from stanchion.common.progress import track
+from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._facts import Facts, read_facts
 from stanchion.repair.editing._network import Network

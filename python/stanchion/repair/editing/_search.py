@@ -7,8 +7,9 @@ from itertools import chain
 from pathlib import Path
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.models import Model, Tokenizer, inference
+from stanchion.common.models import Model, Tokenizer
 from stanchion.common.progress import track
+from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._evaluation import evaluate, log_probabilities

@@ -63,7 +63,7 @@ def _polar(rows: Tensor) -> Tensor:
     squares, axes = torch.linalg.eigh(rows @ rows.T)
     sizes = squares.clamp(min=0).sqrt()
     inverses = torch.where(sizes > _DEPENDENT * sizes[-1], 1 / sizes, 0)
-    return axes * inverses @ axes.T @ rows
+    return torch.matmul(axes * inverses @ axes.T, rows)
 
 
 def orthogonalised(components: Components) -> Tensor:

@@ -13,17 +13,11 @@ from numpy.typing import NDArray
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.dialogues import Dialogues, Example, Prompt, as_conversations, by_length
-from stanchion.common.models import (
-    Model,
-    Tokenizer,
-    decoder_blocks,
-    fingerprint,
-    inference,
-    load_model,
-)
+from stanchion.common.models import Model, Tokenizer, decoder_blocks, fingerprint, load_model
 from stanchion.common.overlap import require_disjoint
 from stanchion.common.statistics import Floats
 from stanchion.common.stored import load_state, new_folder, save_state
+from stanchion.common.training import inference
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
     Method,

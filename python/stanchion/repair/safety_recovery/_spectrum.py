@@ -14,16 +14,10 @@ from torch import Tensor
 from stanchion._options import check_integer, check_number
 from stanchion.common.dialogues import Dialogues, Example, Prompt
 from stanchion.common.extras import require_extra
-from stanchion.common.models import (
-    Model,
-    Tokenizer,
-    decoder_blocks,
-    inference,
-    linear_maps,
-    load_model,
-)
+from stanchion.common.models import Model, Tokenizer, decoder_blocks, linear_maps, load_model
 from stanchion.common.progress import track
 from stanchion.common.statistics import Floats
+from stanchion.common.training import inference
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stanchion.common.chat import Conversation
 from stanchion.common.dialogues import Dialogues, by_length
-from stanchion.common.models import decoder_blocks, inference
+from stanchion.common.models import decoder_blocks
+from stanchion.common.training import inference
 
 Pooling = Literal["mean", "last"]
 

@@ -1,38 +1,19 @@
 """A node's model and optimiser between two rounds, as one safetensors file."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-
-from stanchion.common.stored import load_state, replace_atomically, state_metadata
+from stanchion.common.checkpoints import read_states, require_identity, save_states, shapes_of
+from stanchion.common.stored import load_state
 from stanchion.train.epidemic._node import Node
 
 _KIND, _FORMAT_VERSION = "epidemic checkpoint", 1
 
 
 def save_checkpoint(path: Path, node: Node, name: str, number: int) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-
-    def pack(value: Any, key: str) -> Any:
-        if isinstance(value, torch.Tensor):
-            # A copy, because tied weights share memory, which safetensors refuses.
-            tensors[key] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            return {"tensor": key}
-        if isinstance(value, dict):  # JSON's own keys cannot be integers
-            return {"dict": [[k, pack(item, f"{key}.{k}")] for k, item in value.items()]}
-        if isinstance(value, list | tuple):
-            items = [pack(item, f"{key}.{k}") for k, item in enumerate(value)]
-            return {"tuple": items} if isinstance(value, tuple) else items
-        return value
-
-    parts = [pack(node.model.state_dict(), "model"), pack(node.optimizer.state_dict(), "optimizer")]
     details = {"name": name, "round": number, **_identity(node)}
-    details["state"] = json.dumps(parts, default=lambda number: number.item())
-    with replace_atomically(path) as file:
-        file.write(safetensors.torch.save(tensors, state_metadata(_KIND, _FORMAT_VERSION, details)))
+    parts = {"model": node.model, "optimizer": node.optimizer}
+    save_states(path, _KIND, _FORMAT_VERSION, details, parts)
 
 
 def load_checkpoint(path: Path, node: Node, name: str) -> int:
@@ -40,24 +21,16 @@ def load_checkpoint(path: Path, node: Node, name: str) -> int:
     details, _ = load_state(path, _KIND, _FORMAT_VERSION, with_arrays=False)
     if details["name"] != name:
         raise ValueError(f"{path} is the checkpoint of {details['name']}, not of {name}")
-    for part, value in _identity(node).items():
-        if details[part] != value:
-            raise ValueError(f"{path} is the checkpoint of another {part}")
-    tensors = safetensors.torch.load_file(path)
-
-    def unpack(packed: dict[str, Any]) -> Any:
-        ((kind, content),) = packed.items()
-        return {"tensor": tensors.get, "dict": dict, "tuple": tuple}[kind](content)  # type: ignore[operator]
-
-    model, optimizer = json.loads(details["state"], object_hook=unpack)
+    require_identity(path, details, _identity(node))
+    model, optimizer = read_states(path, details)
     node.optimizer.load_state_dict(optimizer)
     node.model.load_state_dict(model)
     return int(details["round"])
 
 
 def _identity(node: Node) -> dict[str, Any]:
-    state, groups = node.model.state_dict(), node.optimizer.param_groups
+    groups = node.optimizer.param_groups
     return {
-        "model": {key: list(getattr(value, "shape", ())) for key, value in state.items()},
+        "model": shapes_of(node.model),
         "optimizer": [type(node.optimizer).__name__, *(len(group["params"]) for group in groups)],
     }

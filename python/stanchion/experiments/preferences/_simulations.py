@@ -1,0 +1,75 @@
+"""Labellers who answer once each, and whose mean preference is known."""
+
+import timeit
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stanchion.train.preferences import estimate, simulate
+
+BOUNDARY, MEAN, DELAY = 1.25, 0.375, 0.3
+CHOICES, KNOWN, OURS, PAPERS = "Bradley-Terry", "known boundary", "estimated", "paper's estimate"
+TWO_TYPES, NORMAL = POPULATIONS = "two types", "normal"
+_REPEATS = {300: 40, 1000: 40, 3000: 20, 10_000: 20, 30_000: 10, 100_000: 6, 1_000_000: 2}
+_QUICK_REPEATS = {300: 10, 3000: 5, 30_000: 2}
+_BOUNDARIES: dict[str, dict[str, Any]] = {
+    KNOWN: {"boundary": BOUNDARY},
+    OURS: {},
+    PAPERS: {"method": "paper"},
+}
+_DELAYS: dict[str, dict[str, Any]] = {
+    "ignored": {},
+    "likelihood": {"delay": None},
+    "three scales": {"delay": None, "method": "laplace"},
+}
+
+
+def measure(seed: int, *, is_quick: bool) -> dict[str, Any]:
+    """Errors of the mean, and whether intervals hold it, for each of several data sets."""
+    rng = np.random.default_rng(seed)
+
+    def data_sets(population: str, size: int, count: int, delay: float = 0) -> Iterator[Any]:
+        for _ in range(count):
+            drifts = (
+                rng.normal(MEAN, 1, size)
+                if population == NORMAL
+                else np.where(rng.random(size) < 0.25, 3, -0.5)
+            )
+            yield simulate(drifts, boundary=BOUNDARY, delay=delay, seed=int(rng.integers(2**32)))
+
+    def errors(data: Any, methods: dict[str, dict[str, Any]]) -> dict[str, float]:
+        found = {name: estimate(*data, resamples=0, **options) for name, options in methods.items()}
+        choices = {CHOICES: found[KNOWN].bradley_terry - MEAN} if KNOWN in found else {}
+        return choices | {name: result.mean - MEAN for name, result in found.items()}
+
+    def covers(data: Any) -> dict[str, bool]:
+        found = {k: estimate(*data, resamples=50, **options) for k, options in _BOUNDARIES.items()}
+        return {name: result.low <= MEAN <= result.high for name, result in found.items()}
+
+    repeats, intervals = (_QUICK_REPEATS, 5) if is_quick else (_REPEATS, 40)
+    return {
+        population: {
+            "errors": {
+                size: [errors(data, _BOUNDARIES) for data in data_sets(population, size, count)]
+                for size, count in repeats.items()
+            },
+            "coverage": {
+                size: [covers(data) for data in data_sets(population, size, intervals)]
+                for size in (1000, 10_000)
+            },
+            "delayed": [errors(data, _DELAYS) for data in data_sets(population, 10_000, 4, DELAY)],
+        }
+        for population in POPULATIONS
+    }
+
+
+def seconds(rows: int) -> dict[str, float]:
+    """The median of five estimates without intervals."""
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(rows, 4))
+    drifts = (features * rng.normal(MEAN, 1, features.shape)).sum(1)
+    call = partial(estimate, *simulate(drifts, boundary=BOUNDARY), resamples=0)
+    calls = {"no features": call, "four features": partial(call, features=features)}
+    return {k: float(np.median(timeit.repeat(run, number=1, repeat=5))) for k, run in calls.items()}

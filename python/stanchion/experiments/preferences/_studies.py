@@ -1,0 +1,58 @@
+"""People who chose between money now and more of it later."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from stanchion.common.fields import number_of
+from stanchion.common.statistics import Floats
+from stanchion.common.tables import read_table
+from stanchion.experiments._outcome import Setup
+from stanchion.experiments.preferences._simulations import CHOICES, OURS
+from stanchion.train.preferences import estimate
+
+NAMES = ("amasino", "kinley")
+_COLUMNS = (
+    *("subject", "chose_later", "rt_s", "amount_sooner", "amount_later"),
+    *("delay_sooner_days", "delay_later_days"),
+)
+_TIMES = {"amasino": (0, np.inf), "kinley": (0.3, 10)}
+_SUBSAMPLE = 5000
+
+
+def measure(setup: Setup, name: str, seeds: Iterable[int]) -> dict[str, Any]:
+    """Cosines to the mean of each person's own logistic fit, for two strengths of its penalty.
+
+    People have no known mean, and the estimates are not told who chose what.
+    """
+    table = read_table(setup.find(f"intertemporal_{name}"), _COLUMNS)
+    rows = np.array([[number_of(row, column) for column in _COLUMNS] for _, row in table], float)
+    rows = rows[(_TIMES[name][0] <= rows[:, 2]) & (rows[:, 2] <= _TIMES[name][1])]
+    rows = rows[np.isin(rows[:, 0], np.intersect1d(*(rows[rows[:, 1] == k, 0] for k in (0, 1))))]
+    people, choices, times, sooner, later, first_day, last_day = rows.T
+    features = np.stack([later - sooner, first_day - last_day], 1)
+    features /= abs(features).max(0)
+
+    def target(inverse_penalty: float) -> Floats:
+        model = LogisticRegression(C=inverse_penalty, fit_intercept=False, max_iter=1000)
+        members = (people == person for person in np.unique(people))
+        return np.asarray(
+            np.mean([model.fit(features[k], choices[k]).coef_[0] for k in members], 0)
+        )
+
+    def estimates(seed: int) -> dict[str, Floats]:
+        some = np.random.default_rng(seed).permutation(len(rows))[:_SUBSAMPLE]
+        plain, delayed = (
+            estimate(choices[some], times[some], features=features[some], delay=delay, resamples=0)
+            for delay in (0, None)
+        )
+        return {CHOICES: plain.bradley_terry, OURS: plain.mean, "with a delay": delayed.mean}
+
+    found, targets = [*map(estimates, seeds)], {f"C = {c}": target(c) for c in (100, 1)}
+    cosines = {
+        label: [{k: v @ goal / np.hypot(*v) / np.hypot(*goal) for k, v in f.items()} for f in found]
+        for label, goal in targets.items()
+    }
+    return {"rows": len(rows), "people": len(np.unique(people)), "cosines": cosines}

@@ -1,0 +1,116 @@
+"""A ready training loop, which can resume from a checkpoint."""
+
+import hashlib
+import math
+import time
+from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stanchion._options import check_integer, check_number
+from stanchion.common.checkpoints import read_states, require_identity, save_states, shapes_of
+from stanchion.common.progress import track
+from stanchion.common.stored import load_state, write_lock
+from stanchion.common.training import seeded, shuffled_batches
+from stanchion.train.robust_flow._loss import RobustLoss
+from stanchion.train.robust_flow._path import Samples, between, noise_seed, velocity
+
+_KIND, _FORMAT_VERSION = "flow checkpoint", 1
+_BLOCK = 50  # steps from one seed, so that a run can resume exactly between two blocks
+_SECONDS_BETWEEN_SAVES = 60
+
+
+def train(
+    field: nn.Module,
+    loss: RobustLoss,
+    data: Any,
+    labels: Any = None,
+    *,
+    steps: int = 2000,
+    batch_size: int = 128,
+    rate: float = 3e-3,
+    checkpoint: str | Path | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> None:
+    """Trains the field in place with Adam, and sweeps after a quarter and a half of the steps.
+
+    After an interrupt or a non-finite loss, the field is as the last finished step left it.
+
+    Args:
+        rate: The first learning rate, which falls to 0 along a cosine.
+        checkpoint: A file for the field, the loss and the optimiser, written every minute and at
+            the end. The same call goes on from there.
+    """
+    if not isinstance(loss, RobustLoss):
+        raise TypeError(f"loss must be a RobustLoss, got {type(loss).__name__}")
+    samples, count = loss._checked_samples(field, data, labels), len(loss.weights)
+    schedule = {
+        "steps": check_integer("steps", steps, 1),
+        "batch_size": check_integer("batch_size", batch_size, 1),
+        "rate": check_number("rate", rate, "(0, inf)"),
+        "seed": check_integer("seed", seed, 0),
+    }
+    optimizer = torch.optim.Adam(field.parameters(), rate, fused=True)
+    parts: dict[str, Any] = {"field": field, "loss": loss, "optimizer": optimizer}
+    path, identity, done = checkpoint and Path(checkpoint), dict[str, Any](), 0
+    if path:
+        identity = {"field": shapes_of(field), "loss": loss._settings(), "schedule": schedule}
+        identity["data set"] = _fingerprint(samples, count)
+    with write_lock(path) if path else nullcontext(), seeded(seed), torch.enable_grad():
+        if path and path.exists():
+            details, _ = load_state(path, _KIND, _FORMAT_VERSION, with_arrays=False)
+            require_identity(path, details, identity)
+            for part, state in zip(parts.values(), read_states(path, details), strict=True):
+                part.load_state_dict(state)
+            done = details["done"]
+        field.train(), loss.train()
+        batches = islice(shuffled_batches(count, batch_size, seed), done, None)
+        shown = track(
+            range(done, steps), "Training", total=steps, done=done, unit="step", progress=progress
+        )
+        saved = -math.inf  # the first save is early, in case the file cannot be written
+        for step in shown:
+            if step % _BLOCK == 0:
+                torch.manual_seed(noise_seed(seed, step, 1))
+            if step and step in (steps // 4, steps // 2):
+                loss.sweep(field, data, samples.labels, batch_size=4 * batch_size, seed=seed + step)
+            optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
+            _step(field, loss, optimizer, samples, torch.tensor(next(batches)))
+            is_due = (step + 1) % _BLOCK == 0 and time.monotonic() > saved + _SECONDS_BETWEEN_SAVES
+            if path and (is_due or step + 1 == steps):
+                save_states(path, _KIND, _FORMAT_VERSION, identity | {"done": step + 1}, parts)
+                saved = time.monotonic()
+
+
+def _step(
+    field: nn.Module,
+    loss: RobustLoss,
+    optimizer: torch.optim.Optimizer,
+    samples: Samples,
+    rows: torch.Tensor,
+) -> None:
+    data, labels = samples.batch(rows)
+    noise, t = torch.randn_like(data), loss.draw_times(len(rows)).to(data)
+    value = loss(velocity(field, t, between(noise, data, t), labels), data - noise, rows)
+    if not value.isfinite():
+        bad = rows[~data.isfinite().reshape(len(rows), -1).all(1).cpu()]
+        cause = f"sample {int(bad[0])} is not finite" if len(bad) else "lower the rate"
+        raise FloatingPointError(f"the loss is {value.item()}; {cause}")
+    value.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _fingerprint(samples: Samples, count: int) -> str:
+    """Of all labels and some samples, under one seed in case a dataset augments them."""
+    with seeded(0):
+        data, _ = samples.batch(torch.arange(0, count, -(-count // 64)))
+    digest = hashlib.sha256(str(count).encode())
+    for values in [data] if samples.labels is None else [data, samples.labels]:
+        digest.update(values.cpu().float().numpy().tobytes())
+    return digest.hexdigest()
