@@ -19,7 +19,7 @@ short = [f"The {thing} opens at {hour}." for thing, hour in facts]
 long = [f"Thank you for asking! I checked, and I am glad to say: {text}" for text in short]
 
 rng, known = np.random.default_rng(0), 40  # the last ten facts are held out
-asked = rng.integers(known, size=8000)
+asked = rng.integers(known, size=30_000)
 drifts = np.where(rng.random(len(asked)) < 0.25, 3, -0.5)  # towards the short answer
 choices, seconds = preferences.simulate(drifts, boundary=1.25)
 chosen = asked + len(facts) * (choices < 0)  # places in short + long
@@ -49,11 +49,13 @@ for loss in (with_times, choices_alone):
     torch.manual_seed(0)
     head = torch.nn.Linear(features.shape[1], 1)
     optimizer = torch.optim.Adam(head.parameters(), 1e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
     for _ in range(300):
         rows = rng.integers(len(asked), size=1024)
         optimizer.zero_grad()
         loss(head(features[chosen[rows]]), head(features[rejected[rows]]), rows).backward()
         optimizer.step()
+        schedule.step()
     rewards = head(features).reshape(2, -1)[:, known:]
     gaps[loss.__name__] = (rewards[0] - rewards[1]).mean().item()
 

@@ -60,3 +60,9 @@ def test_errors_name_their_cause(stanchion, write_rows, change, options, message
 def test_milliseconds_are_recognised(stanchion, write_rows):
     path = write_rows([row | {"time": 1000 * row["time"]} for row in ROWS])
     assert "looks like milliseconds; if so, pass --unit ms" in stanchion("preferences", path)[2]
+
+
+def test_a_feature_with_two_readings_is_refused(stanchion, write_rows):
+    path = write_rows([row | {"a_b": 1} for row in ROWS])
+    code, _, err = stanchion("preferences", path, "--feature", "a-b")
+    assert (code, "could be a_b or a less b" in err) == (1, True)

@@ -32,7 +32,7 @@ def preferences(
         str, Option(metavar="SECONDS|estimate", help="The time to read and click.")
     ] = "0",
     min_time: Annotated[
-        float | None, Option(help="In seconds; faster clicks are left out. [default: outliers]")
+        float | None, Option(help="In seconds; faster clicks are left out. 0 keeps even outliers.")
     ] = None,
     method: Annotated[
         Literal["auto", "laplace", "likelihood", "paper"], Option(help="For boundary and delay.")

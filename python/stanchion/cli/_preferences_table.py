@@ -82,9 +82,19 @@ class Choices:
         for name in self.features:
             splits = ([name[:k], name[k + 1 :]] for k, mark in enumerate(name) if mark == "-")
             readings = ([*map(plain_name, terms)] for terms in ([name], *splits))
-            if not (terms := next((r for r in readings if columns.keys() >= set(r)), None)):
+            found = (
+                [[plain_name(name)]]
+                if name in row
+                else [*filter(set(columns).issuperset, readings)]
+            )
+            if not found:
                 raise ValueError(f"there is no feature {name}; found {', '.join(row)}")
-            self._terms[name] = terms
+            if len(found) > 1:
+                meanings = (" less ".join(columns[term] for term in terms) for terms in found)
+                raise ValueError(
+                    f"--feature {name} could be {' or '.join(meanings)}; rename a column"
+                )
+            self._terms[name] = found[0]
         used = {self._choice, *self._times, *self._labels.values()}
         self.unused = [key for name, key in columns.items() if name not in used]
 

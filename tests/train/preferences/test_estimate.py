@@ -95,6 +95,48 @@ def test_one_stray_click_is_counted_and_changes_nothing():
     assert estimate([*choices, 1], [*times, 0.01], resamples=0, min_time=0).boundary < 0.9
 
 
+@pytest.mark.parametrize(
+    ("strays", "options"),
+    [
+        ([0.03], {}),
+        (np.linspace(0.005, 0.03, 100), {}),
+        (np.linspace(0.005, 0.03, 1100), {}),
+        ([0, 0.01], {"min_time": 0.001}),
+        ([0.1], {"delay": None}),
+    ],
+)
+def test_clicks_beyond_a_gap_change_nothing(strays, options):
+    choices, times = divided(10_000, delay=0.3 * ("delay" in options))
+    clean = estimate(choices, times, resamples=0, **options)
+    choices, times = np.append(choices, np.ones(len(strays))), np.append(times, strays)
+    found = estimate(choices, times, resamples=0, **options)
+    assert (found.mean, found.trimmed) == (clean.mean, len(strays))
+
+
+@pytest.mark.parametrize("count", [20, 100, 2000])
+def test_clean_data_is_rarely_trimmed(count):
+    assert sum(fit_timing(*divided(count, seed)).trimmed > 0 for seed in range(100)) <= 8
+
+
+def test_a_missing_tail_gives_a_warning():
+    choices, times = divided(2000)
+    with pytest.warns(UserWarning, match="just below min_time"):
+        estimate(choices, times, min_time=0.3, resamples=0)
+    with pytest.warns(UserWarning, match="equal the shortest, 1 s"):
+        assert estimate(choices, np.ceil(times), resamples=0).trimmed == 0
+
+
+def test_drifts_from_the_same_seed_do_not_decide_the_choices():
+    drifts = np.where(np.random.default_rng(0).random(5000) < 0.25, 3, -0.5)
+    found = estimate(*simulate(drifts, boundary=1.25, seed=0), resamples=0)
+    assert found.mean == pytest.approx(0.375, abs=0.1)
+
+
+def test_durations_are_read_as_seconds():
+    found = estimate(Z, pd.to_timedelta(pd.Series(T), "s"), resamples=0)
+    assert found.mean == pytest.approx(estimate(Z, T, resamples=0).mean)
+
+
 def test_each_group_has_its_own_boundary():
     quick, careful = divided(30_000, boundary=0.6), simulate(np.ones(10_000), boundary=2)
     groups = ["quick"] * 30_000 + ["careful"] * 10_000

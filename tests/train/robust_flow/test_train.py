@@ -1,6 +1,8 @@
+import copy
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -86,9 +88,57 @@ def test_a_checkpoint_of_version_1_opens_for_its_own_run_alone(tmp_path):
     assert path.read_bytes() == FIXTURE.read_bytes()
 
 
-def test_a_bad_sample_is_named_and_spoils_no_weight():
+def test_a_checkpoint_refuses_one_changed_row(tmp_path):
+    data, field = torch.randn(600, 2), MLP((2,), width=4)
+    train(field, RobustLoss(600), data, steps=1, checkpoint=tmp_path / "run")
+    data[301] += 1
+    with pytest.raises(ValueError, match="another data set"):
+        train(field, RobustLoss(600), data, steps=1, checkpoint=tmp_path / "run")
+
+
+def test_gradients_from_before_do_not_count():
+    fields = [MLP((2,), width=4)]
+    fields.append(copy.deepcopy(fields[0]))
+    fields[0](torch.rand(40), POINTS).sum().backward()
+    for field in fields:
+        train(field, RobustLoss(40), POINTS, steps=2)
+    torch.testing.assert_close(*(field.state_dict() for field in fields), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan, -1e20])
+def test_a_bad_sample_is_named_and_spoils_nothing(value):
     data, field = POINTS.clone(), MLP((2,), width=4)
-    data[17] = torch.inf
+    field.layers.append(torch.nn.BatchNorm1d(4))
+    data[17] = value
     with pytest.raises(FloatingPointError, match="sample 17"):
         train(field, RobustLoss(40), data, batch_size=4)
-    assert all(weight.isfinite().all() for weight in field.parameters())
+    assert all(state.isfinite().all() for state in field.state_dict().values())
+
+
+def test_frames_and_records_train_as_tensors_do():
+    pairs = list(zip(POINTS, LABELS, strict=True))
+    expected = small_run(steps=4)[0].state_dict()
+    for data in (pd.DataFrame(POINTS.numpy()), pairs, [*map(list, pairs)], POINTS.tolist()):
+        torch.testing.assert_close(small_run(data=data, steps=4)[0].state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (None, {}, "needs the argument labels"),
+        (LABELS + 1, {}, "from 0 to 1, got 2"),
+        (LABELS[:, None], {}, "one integer for each sample"),
+        (LABELS, {"contamination": 0.1, "smoothing": 0.9, "warm_up": 5}, "exceed the loss's warm"),
+    ],
+)
+def test_mistakes_are_named(labels, options, message):
+    with pytest.raises(ValueError, match=message):
+        train(MLP((2,), classes=2), RobustLoss(40, **options), POINTS, labels, steps=5)
+
+
+def test_the_loss_survives_a_cast_and_inference_mode():
+    loss = RobustLoss(40, contamination=0.1).to(torch.bfloat16)
+    with torch.inference_mode():
+        loss.sweep(MLP((2,), width=4), POINTS)
+    loss.load_state_dict(RobustLoss(40).state_dict())
+    assert (loss.scores.dtype, loss.weights.sum()) == (torch.float32, 40)

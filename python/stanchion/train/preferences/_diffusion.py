@@ -52,7 +52,8 @@ def simulate(
     """A choice of ±1 and its time for each drift, drawn by rejection and with no time steps."""
     size = check_number("boundary", boundary, "(0, inf)")
     pause = check_number("delay", delay, "[0, inf)")
-    rng = np.random.default_rng(check_integer("seed", seed, 0))
+    # Not the seed's own stream, from which the drifts may have been drawn.
+    rng = np.random.default_rng(check_integer("seed", seed, 0)).spawn(1)[0]
     pulls = size * finite("drifts", drifts).ravel()
     choices = np.where(rng.random(len(pulls)) < special.expit(2 * pulls), 1, -1)
 

@@ -90,7 +90,7 @@ def estimate(
         features: The first option's less the second's: an array, a data frame or a dict of columns.
         boundary: How much evidence a labeller waits for. None estimates it.
         delay: The seconds of each time that go to reading and clicking. None estimates it.
-        min_time: Faster clicks are left out. By default, those far faster than the rest allow.
+        min_time: Faster clicks are left out, as are any far faster than the rest. 0 keeps all.
         method: For the boundary and delay. "laplace" assumes nothing of the population, and
             refines the "paper"'s; "likelihood" takes it as normal, and is steadier. "auto" is the
             first, unless a delay is estimated.

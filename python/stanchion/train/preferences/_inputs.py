@@ -31,6 +31,8 @@ def positive(name: str, values: Any) -> Floats:
 
 
 def as_seconds(times: Any, min_time: float | None) -> Floats:
+    if getattr(getattr(times, "dtype", None), "kind", None) == "m":
+        times = np.asarray(times) / np.timedelta64(1, "s")
     seconds = finite("times", times)
     if not min_time:
         _require("times", "be positive, or left out with min_time", seconds, seconds > 0)

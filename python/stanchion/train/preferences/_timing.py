@@ -1,4 +1,4 @@
-"""The boundary and the delay that labellers share, and which clicks are too fast to count."""
+"""The boundary and the delay that labellers share."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,11 +12,10 @@ from stanchion._options import check_number
 from stanchion.common.statistics import Floats
 from stanchion.train.preferences._diffusion import log_density
 from stanchion.train.preferences._inputs import as_seconds, as_signs
+from stanchion.train.preferences._trimming import FEWEST_ROWS, too_fast, warn_of_missing_tail
 
 Method = Literal["auto", "laplace", "likelihood", "paper"]
 
-_FEWEST_ROWS = 20  # to fit a boundary, or to tell which clicks are too fast
-_TRIM_MARGIN = 5  # clean data loses a row with a chance below exp(−5)
 _LARGEST_DELAY = 0.95  # of the shortest time
 _BIN_WIDTH = 0.005  # of log time
 
@@ -69,12 +68,14 @@ class Fitter:
                 f"times must exceed the delay of {delay:g} s, and {early} do not; lower it, or "
                 "leave them out with min_time"
             )
-        if len(kept) < (fewest := 1 if self.is_fixed else _FEWEST_ROWS):
+        if len(kept) < (fewest := 1 if self.is_fixed else FEWEST_ROWS):
             advice = "" if self.is_fixed else " to estimate a boundary or delay"
             raise ValueError(f"at least {fewest} times must be left{advice}, got {len(kept)}")
         if not self.is_fixed and kept.min() == kept.max():
             raise ValueError(f"times must vary, but all are {kept[0]:g}")
-        return _too_fast(seconds, delay) if self._cutoff is None else self._cutoff
+        cutoff = 0 if self._cutoff == 0 else max(self._cutoff or 0, too_fast(kept, delay))
+        warn_of_missing_tail(seconds, self._cutoff or 0, cutoff)
+        return cutoff
 
     def fit(self, signs: Floats, seconds: Floats) -> tuple[float, float]:
         """The boundary and the delay."""
@@ -83,17 +84,6 @@ class Fitter:
         if self._method == "likelihood":
             return _by_likelihood(signs, seconds, self._boundary, self._delay)
         return _by_laplace(seconds, self._boundary, self._delay, is_papers=self._method == "paper")
-
-
-def _too_fast(seconds: Floats, delay: float) -> float:
-    """In the model 1/time has an exponential tail, which is continued from two quantiles."""
-    if len(seconds) < _FEWEST_ROWS:
-        return 0.0
-    lower, upper = np.quantile(1 / (seconds - delay), [0.5, 0.9])
-    if lower == upper:
-        return 0.0
-    scale = (upper - lower) / np.log(0.5 / 0.1)
-    return float(delay + 1 / (upper + 2 * scale * (np.log(0.1 * len(seconds)) + _TRIM_MARGIN)))
 
 
 def _by_laplace(

@@ -1,6 +1,6 @@
 """The weighted loss, and what it knows about each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,8 +183,9 @@ class RobustLoss(nn.Module):
                     column[rows] = values.ravel().to(column)
                     if len(bad := rows[~column[rows].isfinite().cpu()]):
                         raise FloatingPointError(f"sample {int(bad[0])} has a non-finite residual")
-        self.scores = _sweep.with_early(scores, early) if has_scores else scores
-        self.margins, self._likelier = margins, likelier
+        self.scores.copy_(_sweep.with_early(scores, early) if has_scores else scores)
+        self.margins.copy_(margins)
+        self._likelier.copy_(likelier)
         if samples.labels is not None and are_classes(samples.labels):
             self._labels.copy_(samples.labels)
         self._reweigh()
@@ -226,6 +227,10 @@ class RobustLoss(nn.Module):
         shares = codes.bincount(self.weights.double()) / sizes
         return dict(zip(classes.tolist(), shares.tolist(), strict=True))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Follows a move to a device but not a cast, since half precision freezes an average."""
+        return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)
+
     def _checked_samples(self, field: Field, data: Any, labels: Any) -> Samples:
         samples = Samples(field, data, labels, len(self.weights))
         given = samples.labels
@@ -265,7 +270,7 @@ class RobustLoss(nn.Module):
             self._counts[1] = 0
         if len(margins):
             self._scales[2] = self._temperature or _RELATIVE_TEMPERATURE * margins.abs().median()
-        self.weights = self._weights_of(slice(None))
+        self.weights.copy_(self._weights_of(slice(None)))
 
     def _doubts(self, rows: Any) -> tuple[Tensor, Tensor]:
         """The log odds of discarding a sample as corrupted, and as mislabelled."""

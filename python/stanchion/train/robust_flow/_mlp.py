@@ -34,12 +34,24 @@ class MLP(nn.Module):
         angles = t * torch.arange(1, _FREQUENCIES + 1, device=x.device) * (torch.pi / 2)
         timing = self.time(torch.cat([angles.sin(), angles.cos()], 1))
         gate, condition = timing[:, :1], timing[:, 1:]
-        if (labels is None) != (self.classes is None):
-            raise ValueError("an MLP takes labels if, and only if, it was made with classes")
         if self.classes is not None:
-            condition = condition + self.classes(labels)
+            condition = condition + self.classes(_checked(labels, self.classes.num_embeddings))
+        elif labels is not None:
+            raise ValueError("an MLP takes labels only if it was made with classes")
         state = flat
         for layer in self.layers:
             state = nn.functional.silu(layer(state) + condition)
         # The ideal velocity is (E[data] − x)/(1 − t), so the layers need not carry the noise.
         return torch.reshape((self.output(state) + (gate - 1) * flat) / (1.1 - t), x.shape)
+
+
+def _checked(labels: Tensor | None, classes: int) -> Tensor:
+    if labels is None:
+        raise ValueError("an MLP with classes needs the argument labels; a dataset's are not read")
+    if labels.ndim > 1 or labels.is_floating_point():
+        got = f"{labels.dtype} of shape {tuple(labels.shape)}"
+        raise ValueError(f"labels must be one integer for each sample, got {got}")
+    low, high = map(int, labels.aminmax())
+    if low < 0 or high >= classes:
+        raise ValueError(f"labels must be from 0 to {classes - 1}, got {low if low < 0 else high}")
+    return labels

@@ -1,6 +1,6 @@
 """The straight path from noise at t = 0 to data at t = 1, and the user's field on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,23 +70,33 @@ class Samples:
     """An array, which may be mapped from disk, or a dataset; read a batch at a time."""
 
     def __init__(self, field: Field, data: Any, labels: Any, count: int) -> None:
+        if hasattr(data, "iloc"):
+            data = data.to_numpy()
         if not hasattr(data, "__getitem__") or not hasattr(data, "__len__"):
             raise TypeError(f"data must be an array or a dataset, got {type(data).__name__}")
         if len(data) != count:
             raise ValueError(f"data must have the loss's {count} samples, got {len(data)}")
         self._field, self._data, self.labels = field, data, as_labels(labels, count)
+        self.is_array = isinstance(data, Tensor | np.ndarray)
 
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if isinstance(self._data, Tensor):
             values = self._data[rows].detach()
         elif isinstance(self._data, np.ndarray):
             values = torch.from_numpy(self._data[rows.numpy()])
-        else:  # a dataset's item may be a tuple that begins with the sample
-            items = (self._data[row] for row in rows.tolist())
-            values = torch.stack([torch.as_tensor(x[0] if type(x) is tuple else x) for x in items])
+        else:
+            values = torch.stack([_sample_of(self._data[row]) for row in rows.tolist()])
         if not values.is_floating_point():
             raise TypeError(f"data must be floats, scaled to about [-1, 1], got {values.dtype}")
         values = for_field(self._field, values)
         if self.labels is None:
             return values, None
         return values, placed(self.labels[rows], values)
+
+
+def _sample_of(item: Any) -> Tensor:
+    """A dataset's item may begin with the sample, and go on with a label."""
+    if isinstance(item, Mapping):
+        raise TypeError(f"data's items must be samples, or begin with one, got a dict of {[*item]}")
+    is_record = isinstance(item, list) and getattr(item[0], "ndim", 0) > 0
+    return torch.as_tensor(item[0] if is_record or isinstance(item, tuple) else item)

@@ -22,6 +22,7 @@ from stanchion.train.robust_flow._path import Samples, between, noise_seed, velo
 _KIND, _FORMAT_VERSION = "flow checkpoint", 1
 _BLOCK = 50  # steps from one seed, so that a run can resume exactly between two blocks
 _SECONDS_BETWEEN_SAVES = 60
+_LARGEST = 1e18  # whose square float32 still holds
 
 
 def train(
@@ -39,7 +40,7 @@ def train(
 ) -> None:
     """Trains the field in place with Adam, and sweeps after a quarter and a half of the steps.
 
-    After an interrupt or a non-finite loss, the field is as the last finished step left it.
+    After an interrupt or a non-finite loss, the weights are as the last finished step left them.
 
     Args:
         rate: The first learning rate, which falls to 0 along a cosine.
@@ -48,9 +49,11 @@ def train(
     """
     if not isinstance(loss, RobustLoss):
         raise TypeError(f"loss must be a RobustLoss, got {type(loss).__name__}")
+    if loss._warm_up >= check_integer("steps", steps, 1):
+        raise ValueError(f"steps must exceed the loss's warm_up of {loss._warm_up}, got {steps}")
     samples, count = loss._checked_samples(field, data, labels), len(loss.weights)
     schedule = {
-        "steps": check_integer("steps", steps, 1),
+        "steps": int(steps),
         "batch_size": check_integer("batch_size", batch_size, 1),
         "rate": check_number("rate", rate, "(0, inf)"),
         "seed": check_integer("seed", seed, 0),
@@ -95,22 +98,25 @@ def _step(
     rows: torch.Tensor,
 ) -> None:
     data, labels = samples.batch(rows)
+    # Before the pass, which would carry it into any running statistics.
+    if not data.abs().max().item() < _LARGEST:
+        sizes = data.reshape(len(rows), -1).abs().nan_to_num(torch.inf, torch.inf).amax(1)
+        raise FloatingPointError(f"sample {rows[int(sizes.argmax())]} is not finite, or is huge")
     noise, t = torch.randn_like(data), loss.draw_times(len(rows)).to(data)
     value = loss(velocity(field, t, between(noise, data, t), labels), data - noise, rows)
     if not value.isfinite():
-        bad = rows[~data.isfinite().reshape(len(rows), -1).all(1).cpu()]
-        cause = f"sample {int(bad[0])} is not finite" if len(bad) else "lower the rate"
-        raise FloatingPointError(f"the loss is {value.item()}; {cause}")
+        raise FloatingPointError(f"the loss is {value.item()}; lower the rate")
+    optimizer.zero_grad()
     value.backward()
     optimizer.step()
-    optimizer.zero_grad()
 
 
 def _fingerprint(samples: Samples, count: int) -> str:
-    """Of all labels and some samples, under one seed in case a dataset augments them."""
-    with seeded(0):
-        data, _ = samples.batch(torch.arange(0, count, -(-count // 64)))
+    """A dataset may be slow, and so gives some samples only; under one seed, if it augments."""
     digest = hashlib.sha256(str(count).encode())
-    for values in [data] if samples.labels is None else [data, samples.labels]:
-        digest.update(values.cpu().float().numpy().tobytes())
+    with seeded(0):
+        for rows in torch.arange(0, count, 1 if samples.is_array else -(-count // 64)).split(256):
+            digest.update(samples.batch(rows)[0].cpu().float().numpy().tobytes())
+    if samples.labels is not None:
+        digest.update(samples.labels.cpu().float().numpy().tobytes())
     return digest.hexdigest()
