@@ -13,6 +13,7 @@ add_library(kernels STATIC
   cpp/aggregate/aggregate.cpp
   cpp/aggregate/geometric_median.cpp
   cpp/aggregate/recipe.cpp
+  cpp/bellman/sweeper.cpp
   cpp/edit/plan.cpp
   cpp/edit/solver.cpp
   cpp/procrustes/procrustes.cpp
@@ -54,6 +55,7 @@ if(SKBUILD)
   # NO_EXTRAS: link-time optimisation could move code between instruction sets.
   pybind11_add_module(_cpu NO_EXTRAS
     cpp/bindings/aggregate.cpp
+    cpp/bindings/bellman.cpp
     cpp/bindings/edit.cpp
     cpp/bindings/module.cpp
     cpp/bindings/procrustes.cpp

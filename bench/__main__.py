@@ -13,7 +13,16 @@ from rich.table import Table
 
 from stanchion import ops
 
-NAMES = ("wasserstein", "edit", "detector", "editor", "scheduler", "aggregate", "procrustes")
+NAMES = (
+    "wasserstein",
+    "edit",
+    "detector",
+    "editor",
+    "scheduler",
+    "aggregate",
+    "procrustes",
+    "value_iteration",
+)
 ON_REQUEST = ("gpu",)
 
 

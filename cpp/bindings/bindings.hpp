@@ -8,6 +8,7 @@
 namespace stanchion::bindings {
 
 void bind_aggregate(pybind11::module_& module);
+void bind_bellman(pybind11::module_& module);
 void bind_edit(pybind11::module_& module);
 void bind_procrustes(pybind11::module_& module);
 void bind_scheduler(pybind11::module_& module);

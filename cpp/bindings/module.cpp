@@ -22,6 +22,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("set_num_threads", set_num_threads);
   module.def("instruction_set", [] { return isa_name(active_isa()); });
   bindings::bind_aggregate(module);
+  bindings::bind_bellman(module);
   bindings::bind_edit(module);
   bindings::bind_procrustes(module);
   bindings::bind_scheduler(module);

@@ -38,6 +38,20 @@ def simulate(
     learn: Callable[[int], None] | None,
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.int64], int, int, int]: ...
 
+class BellmanSweeper:
+    def __init__(
+        self,
+        row_starts: NDArray[np.int32],
+        successors: NDArray[np.int32],
+        probabilities: NDArray[np.float64],
+        rewards: NDArray[np.float64],
+        offsets: NDArray[np.int32],
+        discount: float,
+        backups: NDArray[np.float64],
+        best_rows: NDArray[np.int32],
+    ) -> None: ...
+    def sweep(self, values: NDArray[np.float64], rise: float) -> int: ...
+
 class EditSolver32:
     def __init__(self, inverse_factor: NDArray[Any], out_features: int) -> None: ...
     def edit(self, keys: NDArray[Any], targets: NDArray[Any], weight: float) -> None: ...

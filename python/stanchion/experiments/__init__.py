@@ -28,6 +28,10 @@ NAMES = (
     "forgetting",
     "robust_flow",
     "preferences",
+    "value_iteration",
+    "robust_mdp",
+    "safe_lqr",
+    "evidence",
 )
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1

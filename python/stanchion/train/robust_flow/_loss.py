@@ -229,7 +229,7 @@ class RobustLoss(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follows a move to a device but not a cast, since half precision freezes an average."""
-        return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)
+        return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)  # type: ignore[no-untyped-call]
 
     def _checked_samples(self, field: Field, data: Any, labels: Any) -> Samples:
         samples = Samples(field, data, labels, len(self.weights))

@@ -1,0 +1,21 @@
+"""Linear feedback that is learnt from rollouts, without one action that breaks a constraint."""
+
+from stanchion.control.safe_lqr._learn import Learnt, evaluate, learn
+from stanchion.control.safe_lqr._linear import Riccati, keep_inside, riccati
+from stanchion.control.safe_lqr._policy import Policy
+from stanchion.control.safe_lqr._rollouts import System
+from stanchion.control.safe_lqr._sets import Box, EmptyActionSetError, Polytope
+
+__all__ = [
+    "Box",
+    "EmptyActionSetError",
+    "Learnt",
+    "Policy",
+    "Polytope",
+    "Riccati",
+    "System",
+    "evaluate",
+    "keep_inside",
+    "learn",
+    "riccati",
+]
