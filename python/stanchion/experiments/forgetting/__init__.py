@@ -9,14 +9,14 @@ from stanchion.experiments._outcome import Outcome, Setup
 from stanchion.experiments.forgetting._report import draw_figure, judge_claims
 from stanchion.experiments.forgetting._runs import STRATEGIES, measure
 
-KINDS, SEEDS = ("encoder", "decoder"), range(3)
-QUICK_KINDS, QUICK_SEEDS = ("encoder",), range(2)
+SEEDS = {"encoder": range(3), "decoder": range(1)}  # whose runs take four times as long
+QUICK_SEEDS = {"encoder": range(2)}
 
 
 def run(setup: Setup) -> Outcome:
-    kinds, seeds = (QUICK_KINDS, QUICK_SEEDS) if setup.quick else (KINDS, SEEDS)
-    measurements: dict[str, Any] = {kind: {} for kind in kinds}
-    runs = list(product(seeds, kinds, STRATEGIES))
+    seeds = QUICK_SEEDS if setup.quick else SEEDS
+    measurements: dict[str, Any] = {kind: {} for kind in seeds}
+    runs = [run for kind in seeds for run in product(seeds[kind], [kind], STRATEGIES)]
     for seed, kind, strategy in track(runs, "runs", total=len(runs), unit="run", progress=True):
         found = setup.kept(
             f"{kind} {strategy} {seed}", partial(measure, setup, kind, strategy, seed)
