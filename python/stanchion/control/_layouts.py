@@ -34,7 +34,7 @@ def from_toolbox(transitions: Any, rewards: Any) -> Rows:
         if paid.shape != matrix.shape:
             raise ValueError(f"rewards must be {count} matrices of {size} × {size}, as transitions")
         steps = sparse.coo_array(matrix.multiply(matrix != 0))  # 0 × inf must not count
-        expected = np.bincount(steps.row, steps.data * paid[steps.coords], matrix.shape[0])
+        expected: Any = np.bincount(steps.row, steps.data * paid[steps.coords], matrix.shape[0])
     else:
         table = as_array("rewards", rewards.toarray() if sparse.issparse(rewards) else rewards)
         if table.shape not in ((size, count), (size,)):

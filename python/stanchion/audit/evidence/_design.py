@@ -19,6 +19,11 @@ def quadratic_terms(x: Floats) -> Floats:
     return x[:, first] * x[:, second]
 
 
+def triangular(*blocks: Floats) -> Floats:
+    """R of the stacked rows' QR factorisation."""
+    return np.asarray(np.linalg.qr(np.vstack(blocks), mode="r"))
+
+
 class Design:
     """The log likelihood of quadratic terms q is log_best − ‖Rq − r‖²/2.
 
@@ -33,11 +38,11 @@ class Design:
         for first in range(0, len(y), _BLOCK_ROWS):
             rows = np.s_[first : first + _BLOCK_ROWS]
             block = np.column_stack([linear_terms(x[rows]), quadratic_terms(x[rows]), y[rows]])
-            factor = np.linalg.qr(np.vstack([factor, block]), mode="r")
+            factor = triangular(factor, block)
         if not np.isfinite(factor).all():
             raise ValueError("x and y are too large to square; use standardize")
         self.noise = _residual_noise(factor, len(y)) if noise is None else noise
-        factor = np.linalg.qr(np.vstack([factor / self.noise, np.eye(size, columns)]), mode="r")
+        factor = triangular(factor / self.noise, np.eye(size, columns))
         self.linear_root = factor[:size, :size]
         self.root, self.target = factor[size:-1, size:-1], factor[size:-1, -1]
         fits = linalg.solve_triangular(self.linear_root, factor[:size, size:])

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from scipy import linalg, special
 
-from stanchion.audit.evidence._design import Design, quadratic_terms
+from stanchion.audit.evidence._design import Design, quadratic_terms, triangular
 from stanchion.audit.evidence._posterior import Fit, moments
 from stanchion.audit.evidence._priors import Prior
 from stanchion.common.statistics import Floats
@@ -26,8 +26,7 @@ def smooth(design: Design, size: float) -> Fit:
     """Each quadratic term is Gaussian, with the mean square that routing gives it."""
     first, second = np.triu_indices(design.x.shape[1])
     scales, count = size * np.where(first == second, 1, np.sqrt(2)), len(first)
-    rows = np.vstack([np.c_[design.root * scales, design.target], np.eye(count, count + 1)])
-    factor = np.linalg.qr(rows, mode="r")
+    factor = triangular(np.c_[design.root * scales, design.target], np.eye(count, count + 1))
     spread = scales[:, None] * linalg.solve_triangular(factor[:-1, :-1], np.eye(count))
     log_ratio = -(factor[-1, -1] ** 2) / 2 - np.log(abs(factor.diagonal()[:-1])).sum()
     mean = spread @ factor[:-1, -1]

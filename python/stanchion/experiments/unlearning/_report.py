@@ -95,8 +95,8 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
         bars.hlines(places, sizes.min(1), sizes.max(1), color="black", linewidth=1)
     bars.set_yticks(range(len(methods)), methods)
     bars.set_xscale("symlog", linthresh=2, linscale=1)
-    bars.set_xticks([0, 1, 2, 5, 10, 30], ["0", "1", "2", "5", "10", "30"])
-    bars.set(ylim=(len(methods) - 0.5, -0.5), xlim=(0, 45), xlabel="points; lines span the seeds")
+    bars.set_xticks([0, 1, 2, 5, 10, 30, 100], ["0", "1", "2", "5", "10", "30", "100"])
+    bars.set(ylim=(len(methods) - 0.5, -0.5), xlim=(0, 100), xlabel="points; lines span the seeds")
     bars.set_title("Mean gap to retraining's three accuracies")
     coupling = _swept(measurements, OURS, "coupling")
     for axes, what, title in [
