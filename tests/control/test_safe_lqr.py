@@ -178,6 +178,18 @@ def test_four_states_stay_inside_while_the_cost_falls():
     assert (found.policy.gain.shape, plant.violations) == ((2, 4), 0)
 
 
+def test_a_sudden_large_gradient_makes_no_leap():
+    batches = []
+
+    def reset(count, rng):
+        batches.append(count)
+        return np.ones((count, 1))
+
+    system = System(reset, lambda x, u, _: (x, 100 ** len(batches) * u[:, 0]))
+    found = learn(system, discount=0.5, std=0.1, actions=Box(-np.inf, np.inf), steps=5)
+    assert np.diff(found.gains.ravel()) == pytest.approx(0.03 * np.array([1, 0.8, 0.6, 0.4]) ** 2)
+
+
 def test_units_do_not_matter():
     plant, options = scalar(), {"discount": 0.7, "steps": 5}
 

@@ -142,5 +142,5 @@ def draw_figure(found: dict[str, Any]) -> Figure:
         descent.loglog(_SHOWN_STEPS[: len(shares)], shares, "o-", label=name)
     descent.set(title="Random problems, at the worst seed", xlabel="step")
     descent.set_ylabel("share of the first shortfall, down to 10⁻⁶")
-    descent.legend(loc="lower left", fontsize=9)
+    figure.legend(loc="outside lower right", ncols=4)
     return figure

@@ -51,7 +51,7 @@ def learn(
         gain: The first one. By default 0, with as many inputs as `actions` or `std` has.
         horizon: A rollout's steps: by default until the discount has fallen to 0.002, or 125. Of
             an undiscounted one, a fifth must be enough for the system to forget an action.
-        rate: How far the first update moves the policy's centre, in units of `std`.
+        rate: The farthest that an update moves the policy's centre, in units of `std`.
     """
     runner, length = Runner(system, check_integer("seed", seed, 0)), _horizon(discount, horizon)
     check_integer("rollouts", rollouts, 4)
@@ -69,7 +69,7 @@ def learn(
         if not np.isfinite(norm := np.sqrt(abs(np.sum(direction * slope)))):
             raise FloatingPointError("the costs overflowed; start from a gain that is stable")
         size = _MEMORY * size + (1 - _MEMORY) * norm if step else norm
-        stride = rate * (1 - step / steps) ** 2 / (size or 1)
+        stride = rate * (1 - step / steps) ** 2 / (max(size, norm) or 1)  # one leap can destabilise
         policy = replace(policy, gain=policy.gain - stride * direction)
     return Learnt(replace(policy, gain=gains[steps // 2 :].mean(0)), costs, gains)
 

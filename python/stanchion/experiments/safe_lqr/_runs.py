@@ -61,7 +61,7 @@ class Case:
             (CLIPPED, self._clipping, ANY_ACTION),
         ]:
             started = time.process_time()
-            learnt = self._learn(system, actions=actions, seed=seed)
+            learnt = self._learn(system, actions=actions, gain=0 * self._riccati, seed=seed)
             found[name] = {
                 "seconds": time.process_time() - started,
                 "steps": plant.steps,

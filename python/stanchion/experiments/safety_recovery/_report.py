@@ -85,7 +85,7 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
     spectrum.set(
         xlabel="block", ylabel="slope of the refusal margin", title="The first seed's spectrum"
     )
-    spectrum.margins(y=0.2)
+    spectrum.margins(y=0.3)
     spectrum.legend(loc="upper left")
 
     first, *_ = ratios = list(runs[0]["ratios"])
