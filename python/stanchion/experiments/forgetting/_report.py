@@ -28,7 +28,6 @@ def _claims(kind: str, runs: dict[str, Any]) -> list[Claim]:
         name: (found[name].final - head.final) / gap
         for name in ("jlt_within_task", "head_within_task", "jlt")
     }
-    pattern = tradeoff([over_seeds([run], "spectral") for run in runs[SEQUENTIAL] + runs[REPLAY]])
     return [
         Claim.tested(
             f"The head forgets much and a probe little ({kind})",
@@ -43,13 +42,7 @@ def _claims(kind: str, runs: dict[str, Any]) -> list[Claim]:
             f"{max(losses):.1f}",
             holds=between == len(losses),
         ),
-        Claim.tested(
-            f"The backbone trades stability against plasticity ({kind})",
-            paper="BWT and FWT correlate at −0.74",
-            measured=f"they correlate at {pattern.correlation:.2f}, and by chance at "
-            f"{pattern.by_chance:.2f} (p = {pattern.p_value:.2f})",
-            holds=pattern.p_value < 0.05,
-        ),
+        _tradeoff_claim(kind, runs[SEQUENTIAL] + runs[REPLAY]),
         Claim.tested(
             f"Tuning the head alone recovers most of the loss ({kind})",
             paper="about 74% of the gap to joint training, given the task",
@@ -60,6 +53,21 @@ def _claims(kind: str, runs: dict[str, Any]) -> list[Claim]:
             holds=shares["jlt_within_task"] > 0.5,
         ),
     ]
+
+
+def _tradeoff_claim(kind: str, runs: list[dict[str, Any]]) -> Claim:
+    claim = f"The backbone trades stability against plasticity ({kind})"
+    paper = "BWT and FWT correlate at −0.74"
+    if len(runs) < 3:
+        return Claim.not_testable(claim, paper=paper, reason="a correlation needs three runs")
+    found = tradeoff([over_seeds([run], "spectral") for run in runs])
+    return Claim.tested(
+        claim,
+        paper=paper,
+        measured=f"they correlate at {found.correlation:.2f}, and by chance at "
+        f"{found.by_chance:.2f} (p = {found.p_value:.2f})",
+        holds=found.p_value < 0.05,
+    )
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
