@@ -1,4 +1,4 @@
-"""TOFU in small: SmolLM2 learns ten invented authors through LoRA, and forgets two."""
+"""TOFU in small: SmolLM2 learns six invented authors through LoRA, and forgets two."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -32,7 +32,8 @@ class Tofu:
         forgettable, retained = (
             [rows for (s, _), rows in authors.items() if s == k] for k in ("forget", "retain")
         )
-        chosen = forgettable[2 * seed : 2 * seed + 2], retained[:8], retained[8:10]
+        # Authors differ in difficulty, so the unseen rows come from many.
+        chosen = forgettable[:2], retained[:4], [rows[::4] for rows in forgettable[2:]]
         forget, *_ = sets = [[row for rows in part for row in rows] for part in chosen]
         self._forget, self._retain, self._unseen = (
             [(text_of(row, "question") or "", text_of(row, "answer") or "") for row in rows]
@@ -114,16 +115,14 @@ class Tofu:
         return {"steps": step}
 
     def _tuned(self, name: str, pairs: list[tuple[str, str]]) -> Model:
-        """The retrained model saw no author who is to be forgotten, and so serves every seed."""
-        seed = self._seed if name == "original" else 0
         return tuned_with_lora(
-            self._setup.runs / f"tofu-{name}-{seed}.safetensors",
+            self._setup.runs / f"tofu-{name}.safetensors",
             self._base,
             self._tokenizer,
             pairs,
             epochs=4,
             rank=16,
-            seed=seed,
+            seed=self._seed,
         ).eval()
 
 
