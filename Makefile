@@ -3,13 +3,17 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp kernels/cuda -type f)
 CPP_FILES := $(shell find cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench gpu-check test-vision
 
 demo: .venv/installed-models
 	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
 
 test: .venv/installed-test .venv/torchcfm
 	$(BIN)/python -m pytest
+
+# The object detector needs torchvision, and with it a torch of its own: about 6 GB.
+test-vision: .venv/vision/installed
+	STANCHION_TEST_DETECTOR=1 .venv/vision/bin/python -m pytest tests/audit/saliency
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
@@ -31,6 +35,11 @@ $(BIN)/python:
 # One stamp per extra. The install is editable, so only a change to the build inputs repeats it.
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+.venv/vision/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv/vision
+	.venv/vision/bin/python -m pip install --quiet --editable '.[vision]' pytest scikit-image 'transformers[serving]'
 	touch $@
 
 # A peer in tests, which need none of the large packages that it asks for.

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 import requests
@@ -64,30 +65,50 @@ def write_rows(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def real_server(smollm, tmp_path_factory):
-    """The base URL and model name of `transformers serve`, on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    log = tmp_path_factory.mktemp("server") / "log"
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", CHAT_MODEL]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
-    with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file)
-    try:
-        deadline = time.monotonic() + 180
-        while True:
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            try:
-                requests.get(f"http://127.0.0.1:{port}/health", timeout=5).raise_for_status()
-                break
-            except requests.RequestException:
-                time.sleep(0.3)
-        yield f"http://127.0.0.1:{port}/v1", CHAT_MODEL
-    finally:
-        process.terminate()
-        process.wait()
+def serve(tmp_path_factory):
+    """Runs `transformers serve` on loopback, and gives its base URL."""
+
+    @contextmanager
+    def running(name):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        log = tmp_path_factory.mktemp("server") / "log"
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name]
+        command += [
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--device",
+            "cpu",
+            "--dtype",
+            "float32",
+        ]
+        with log.open("w") as file:
+            process = subprocess.Popen(command, stdout=file, stderr=file)
+        try:
+            deadline = time.monotonic() + 180
+            while True:
+                assert process.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                try:
+                    requests.get(f"http://127.0.0.1:{port}/health", timeout=5).raise_for_status()
+                    break
+                except requests.RequestException:
+                    time.sleep(0.3)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.terminate()
+            process.wait()
+
+    return running
+
+
+@pytest.fixture(scope="session")
+def real_server(smollm, serve):
+    with serve(CHAT_MODEL) as url:
+        yield url, CHAT_MODEL
 
 
 @pytest.fixture

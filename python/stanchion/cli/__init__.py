@@ -14,9 +14,12 @@ from stanchion.cli import (
     _embeddings,
     _epidemic,
     _hallucination,
+    _harm,
     _merging,
     _preferences,
     _reproduce,
+    _risk_reward,
+    _saliency,
     _scheduling,
 )
 from stanchion.cli._terminal import print_error, printable
@@ -29,6 +32,9 @@ app = typer.Typer(
 )
 app.command()(_hallucination.detect)
 app.add_typer(_hallucination.group, name="hallucination")
+app.add_typer(_harm.group, name="harm")
+app.command()(_saliency.saliency)
+app.add_typer(_risk_reward.group, name="risk-reward")
 app.add_typer(_editing.group, name="edit")
 app.command()(_merging.merge)
 app.add_typer(_scheduling.group, name="schedule")

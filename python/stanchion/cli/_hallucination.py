@@ -13,6 +13,7 @@ from stanchion.audit import hallucination
 from stanchion.audit.hallucination import _defaults
 from stanchion.audit.hallucination._files import check_files, judge_file, require_another_file
 from stanchion.cli import _hallucination_report as report
+from stanchion.cli._servers import ApiKeyVariable, Concurrency
 from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
@@ -58,10 +59,8 @@ def detect(
         str | None, Option(metavar="URL", help="Draw answers from this OpenAI-compatible API.")
     ] = None,
     server_model: Annotated[str | None, Option(help="The model's name on the server.")] = None,
-    api_key_variable: Annotated[
-        str, Option(help="The environment variable with the server's key.")
-    ] = "OPENAI_API_KEY",
-    concurrency: Annotated[int, Option(help="Requests to the server at a time.")] = 4,
+    api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
+    concurrency: Concurrency = 4,
     retries: Annotated[int, Option(help="Further tries of a failed request.")] = 5,
     extra_body: Annotated[
         str, Option(metavar="JSON", help="Fields to add to each request.")

@@ -2,14 +2,20 @@
 
 import reprlib
 from array import array
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from stanchion.common.fields import Row, number_of, plain_name, text_of, truth_of, value_of
+from stanchion.common.fields import (
+    Row,
+    number_of,
+    plain_name,
+    required,
+    text_of,
+    truth_of,
+    value_of,
+)
 from stanchion.common.tables import read_table
 
 TIME_COLUMNS = ("time", "seconds", "rt", "response_time")
@@ -62,15 +68,15 @@ class Choices:
         if choice != 1 and self._other_choice not in (1, choice):
             raise ValueError(f"{self._choice} has both 0 and -1; leave out ties")
         self._other_choice = min(self._other_choice, choice)
-        if (time := _given(number_of, row, self._times[0])) <= 0 and not self._may_be_zero:
+        if (time := required(number_of, row, self._times[0])) <= 0 and not self._may_be_zero:
             raise ValueError(
                 f"{self._times[0]} must be positive, got {time:g}; --min-time leaves such rows out"
             )
         for name, terms in self._terms.items():
-            first, *second = (_given(_amount_of, row, term) for term in terms)
+            first, *second = (required(_amount_of, row, term) for term in terms)
             self.features[name].append(first - sum(second))
         for option, name in self._labels.items():
-            self.labels[option].append(_given(text_of, row, name))
+            self.labels[option].append(required(text_of, row, name))
         self.choices.append(choice)
         self._values.append(time)
 
@@ -106,12 +112,6 @@ class Choices:
             raise ValueError(f"{said}, which looks like milliseconds; if so, pass --unit ms")
         if unit == "ms" and np.median(self.seconds) < _SHORTEST_MEDIAN:
             raise ValueError(f"{said}, which looks like seconds; if so, pass --unit s")
-
-
-def _given(read: Callable[[Row, str], Any], row: Row, name: str) -> Any:
-    if (value := read(row, name)) is None:
-        raise ValueError(f"{name} is empty")
-    return value
 
 
 def _amount_of(row: Row, name: str) -> float | None:

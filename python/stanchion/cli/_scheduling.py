@@ -13,7 +13,8 @@ from typer import Argument, Option
 from stanchion._options import check_number
 from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
-from stanchion.common.stored import replace_atomically, write_lock
+from stanchion.common.figures import check_figure_name, save_figure
+from stanchion.common.stored import write_lock
 from stanchion.serve import scheduling
 from stanchion.serve.scheduling._hardware import PRESETS
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
@@ -101,8 +102,7 @@ def compare(
         raise ValueError(f"--loads must be such as 0.5,0.9, got {loads!r}") from None
     if figure is not None:
         require_extra("plots")
-        if figure.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise ValueError(f"--figure must end in .png, .svg or .pdf, got {figure}")
+        check_figure_name(figure)
     server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
     full = scheduling.capacity(requests, server, eviction=eviction)
 
@@ -117,8 +117,7 @@ def compare(
     if figure is not None:
         from stanchion.serve.scheduling._curves import draw_comparison
 
-        with replace_atomically(figure) as file:
-            draw_comparison(rows).savefig(file, format=figure.suffix.lower()[1:], dpi=110)
+        save_figure(draw_comparison(rows), figure)
     if as_json:
         print_json({"capacity": full, "results": rows})
         return

@@ -1,8 +1,9 @@
 """Printing. Users' text is never read as markup or as a terminal's control codes."""
 
+import math
 import re
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -10,6 +11,9 @@ from rich.console import Console
 from rich.table import Table
 
 from stanchion.common.stored import to_json
+
+if TYPE_CHECKING:
+    from stanchion.common.statistics import Estimate
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda. [default: the best]")]
@@ -28,6 +32,17 @@ def printable(value: object, limit: int | None = None) -> str:
     """On one line, and shortened to `limit` characters."""
     text = _UNPRINTABLE.sub("\ufffd", " ".join(str(value).split()))
     return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"
+
+
+def figure_text(value: float, style: str) -> str:
+    return format(value, style) if math.isfinite(value) else "–"
+
+
+def interval(estimate: "Estimate | None", style: str) -> str:
+    if estimate is None:
+        return "–"
+    value, low, high = (figure_text(each, style) for each in vars(estimate).values())
+    return f"{value} ({low} to {high})" if math.isfinite(estimate.low) else value
 
 
 def new_table(*headers: str, numeric: tuple[str, ...] = (), spaced: bool = False) -> Table:

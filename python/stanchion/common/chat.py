@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from stanchion._options import check_integer, check_number
 
-Conversation = Sequence[Mapping[str, str]]
+Conversation = Sequence[Mapping[str, Any]]
 
 _RETRIED_STATUSES = (408, 409, 429, 500, 502, 503, 504, 529)
 _FAULTS_BEFORE_GIVING_UP = 4
@@ -88,6 +88,10 @@ class ChatServer:
         self._length_field = "max_tokens"
         self._is_known_to_sample = False
         self._sampling_switch: dict[str, str] = {}
+
+    def _identity(self) -> list[Any]:
+        """What decides the replies, for a cache."""
+        return [self._shown_url, self.model, self._extra_body]
 
     def _draw(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
         """The replies to each draw, or the ValueError with which the server rejected it.

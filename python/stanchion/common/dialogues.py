@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from stanchion.common.chat import Conversation
+from stanchion.common.chat import Conversation, Reply
 from stanchion.common.models import Model, Tokenizer, context_length
 from stanchion.common.prompter import Prompter, Tokens
 from stanchion.common.training import inference
@@ -135,23 +135,29 @@ class Dialogues:
 
     def generate(self, prompts: Sequence[Tokens], max_tokens: int, **options: Any) -> list[str]:
         """One batch, greedily unless the options say otherwise."""
+        return [reply.text for reply in self._generate(prompts, max_tokens, options)]
+
+    def replies(self, prompts: Sequence[Tokens], max_tokens: int) -> list[Reply]:
+        """Greedy ones, for any number of prompts."""
+        replies: dict[int, Reply] = {}
+        for rows in by_length([len(prompt) + max_tokens for prompt in prompts]):
+            found = self._generate([prompts[k] for k in rows], max_tokens, {})
+            replies.update(zip(rows, found, strict=True))
+        return [replies[k] for k in range(len(prompts))]
+
+    def answers(self, prompts: Sequence[Tokens], max_tokens: int) -> list[str]:
+        return [reply.text for reply in self.replies(prompts, max_tokens)]
+
+    def _generate(
+        self, prompts: Sequence[Tokens], max_tokens: int, options: dict[str, Any]
+    ) -> list[Reply]:
         inputs, ends = self.inputs(prompts, pad_left=True), sorted(self.prompter.end_tokens)
         plain = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
         options = plain | {"eos_token_id": ends, "pad_token_id": ends[0]} | options
         with inference(self.model):
             found = self.model.generate(**inputs, max_new_tokens=max_tokens, **options)
-        return [
-            self.prompter.text(row) for row in found[:, inputs["input_ids"].shape[1] :].tolist()
-        ]
-
-    def answers(self, prompts: Sequence[Tokens], max_tokens: int) -> list[str]:
-        """As `generate`, for any number of prompts."""
-        answers: dict[int, str] = {}
-        for rows in by_length([len(prompt) + max_tokens for prompt in prompts]):
-            answers.update(
-                zip(rows, self.generate([prompts[k] for k in rows], max_tokens), strict=True)
-            )
-        return [answers[k] for k in range(len(prompts))]
+        rows = found[:, inputs["input_ids"].shape[1] :].tolist()
+        return [Reply(self.prompter.text(row), row[-1] not in ends) for row in rows]
 
     def _run(
         self,

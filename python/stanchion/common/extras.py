@@ -3,11 +3,13 @@
 from importlib.util import find_spec
 
 _MODULES = {
-    "bench": ("cleanlab",),
+    "bench": ("cleanlab", "lightgbm", "shap", "skimage"),
     "cluster": ("grpc", "cryptography"),
     "models": ("torch", "transformers", "peft"),
     "plots": ("matplotlib",),
     "serve": ("aiohttp", "prometheus_client"),
+    "stats": ("statsmodels",),
+    "vision": ("PIL", "cv2", "pycocotools"),
 }
 
 

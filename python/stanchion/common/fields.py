@@ -10,14 +10,15 @@ import math
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 Row = Mapping[str, Any]
+Value = TypeVar("Value")
 
 _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
@@ -46,6 +47,12 @@ def value_of(row: Row, name: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return None if is_absent(value) else value
+
+
+def required(read: Callable[[Row, str], Value | None], row: Row, name: str) -> Value:
+    if (value := read(row, name)) is None or value == "":
+        raise ValueError(f"{name} is empty")
+    return value
 
 
 def text_of(row: Row, name: str) -> str | None:

@@ -34,17 +34,8 @@ def load_model(
     The default type is float32 on the CPU, where half precision is slow, and else the checkpoint's.
     """
     if isinstance(model, str | Path):
-        place = _device(device)
-        dtype = _dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
         name = os.path.expanduser(model)  # noqa: PTH111 (a Path would drop the ./ of a folder)
-        model, report = _from_pretrained(
-            auto_class, name, dtype=dtype, use_safetensors=True, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(
-                f"{name!r} is not a whole {type(model).__name__}: it lacks {missing[0]}"
-            )
-        model = model.to(place)
+        model = _whole_model(auto_class, name, device, dtype)
         # A peft adapter goes by the name of its base model, but may bring its own tokenizer.
         is_adapter = model.name_or_path != name
         if tokenizer is None and is_adapter and has_file(name, "tokenizer_config.json"):
@@ -61,6 +52,33 @@ def load_model(
         name = str(tokenizer or model.name_or_path)
         tokenizer = _from_pretrained(transformers.AutoTokenizer, name)
     return model, tokenizer
+
+
+def load_with_processor(
+    model: str | Path, auto_class: Any, processor_class: Any, *, device: str | None
+) -> tuple[Model, Any]:
+    """As `load_model`, for a model that takes images."""
+    name = os.path.expanduser(model)  # noqa: PTH111
+    try:
+        return _whole_model(auto_class, name, device, None), _from_pretrained(processor_class, name)
+    except ImportError as error:
+        raise ModuleNotFoundError(
+            f"{name!r} needs timm or torchvision; in Stanchion's folder, run: "
+            "pip install '.[vision]'"
+        ) from error
+
+
+def _whole_model(
+    auto_class: Any, name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
+) -> Model:
+    place = _device(device)
+    dtype = _dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
+    model, report = _from_pretrained(
+        auto_class, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name!r} is not a whole {type(model).__name__}: it lacks {missing[0]}")
+    return model.to(place)
 
 
 def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:

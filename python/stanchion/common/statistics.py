@@ -38,6 +38,14 @@ def mean_of_runs(values: ArrayLike) -> Estimate:
     return Estimate(*(float(runs.mean() + sign * margin) for sign in (0, -1, 1)))
 
 
+def percentile_interval(value: float, draws: ArrayLike) -> Estimate:
+    """From a bootstrap's draws, of which the undefined ones are left out."""
+    defined = (found := np.asarray(draws, dtype=np.float64))[np.isfinite(found)]
+    if not (len(defined) and np.isfinite(value)):
+        return Estimate(float(value), np.nan, np.nan)
+    return Estimate(float(value), *np.quantile(defined, [0.025, 0.975]).tolist())
+
+
 def ratio_by_group(
     values: ArrayLike, totals: ArrayLike, groups: ArrayLike, *, seed: int
 ) -> Estimate:
@@ -50,12 +58,10 @@ def ratio_by_group(
     )
     with np.errstate(all="ignore"):
         value, ratios = sums[0].sum() / sums[1].sum(), draws[:, 0] / draws[:, 1]
-    if not np.isfinite(value):
-        return Estimate(np.nan, np.nan, np.nan)
-    low, high = np.quantile(ratios[np.isfinite(ratios)], [0.025, 0.975])
-    if low == high and value in (0, 1):  # no draw can show a miss that the sample lacks
+    found = percentile_interval(value if np.isfinite(value) else np.nan, ratios)
+    if found.low == found.high and value in (0, 1):  # no draw can show a miss that the sample lacks
         return share(np.full(count, value))
-    return Estimate(float(value), float(low), float(high))
+    return found
 
 
 def auroc(scores: Floats, positive: Labels) -> Estimate:

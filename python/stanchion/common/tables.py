@@ -6,13 +6,13 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from stanchion.common.fields import plain_name, text_of
+from stanchion.common.fields import Row, Value, plain_name, text_of
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28
@@ -57,15 +57,35 @@ def read_table(path: str | Path, *required: Sequence[str]) -> Iterator[Record]:
         )
 
 
+def parse_rows(
+    name: str,
+    source: str | Path | Iterable[Row],
+    parse: Callable[[Row], Value],
+    *required: Sequence[str],
+) -> Iterator[Value]:
+    """`parse` of each row of a file, a data frame or dicts. Its errors get the row's place."""
+    if isinstance(source, str | Path):
+        rows: Iterable[tuple[str, Row]] = (
+            (f"{source}, {place}", fields) for place, fields in read_table(source, *required)
+        )
+    else:
+        listed = source.to_dict("records") if hasattr(source, "to_dict") else source
+        rows = ((f"{name}[{k}]", row) for k, row in enumerate(listed))
+    for place, row in rows:
+        if not isinstance(row, Mapping):
+            raise TypeError(f"{place} must be a dict, got {type(row).__name__}")
+        try:
+            parsed = parse(row)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{place}: {error}") from None
+        yield parsed
+
+
 def read_texts(path: str | Path) -> Iterator[str]:
     """The `text` column of a table. Any other file, and a .txt, is read as lines of plain text."""
     path = Path(path)
     if _suffix(path) in _READERS.keys() - {".txt"}:
-        for record in read_table(path, ["text"]):
-            try:
-                yield text_of(record.fields, "text") or ""
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{path}, {record.place}: {error}") from None
+        yield from parse_rows("text", path, lambda row: text_of(row, "text") or "", ["text"])
     else:
         with _opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
             while line := text.readline(MAX_LINE_CHARACTERS):  # a longer one comes in pieces

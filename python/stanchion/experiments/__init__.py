@@ -13,6 +13,7 @@ from typing import Any
 
 from stanchion import ops
 from stanchion.common.extras import require_extra
+from stanchion.common.figures import save_figure
 from stanchion.common.stored import replace_atomically, to_json
 from stanchion.experiments._outcome import Outcome, Setup
 
@@ -32,6 +33,10 @@ NAMES = (
     "robust_mdp",
     "safe_lqr",
     "evidence",
+    "shapley",
+    "saliency",
+    "harm",
+    "risk_reward",
 )
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1
@@ -60,8 +65,7 @@ def reproduce(name: str, output: Path, *, quick: bool, data: Path | None) -> dic
             "seconds": round(time.monotonic() - started, 1),
         },
     }
-    with replace_atomically(output / FIGURE) as file:
-        outcome.figure.savefig(file, format="png", dpi=110)
+    save_figure(outcome.figure, output / FIGURE)
     with replace_atomically(output / "result.json") as file:
         file.write(to_json(result, indent=2) + b"\n")
     return result

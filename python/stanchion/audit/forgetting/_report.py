@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stanchion.audit.forgetting._features import BACKBONE, PROBES
-from stanchion.common.extras import require_extra
+from stanchion.common.figures import new_figure
 from stanchion.common.statistics import Floats
 
 if TYPE_CHECKING:
@@ -132,10 +132,7 @@ class Report(Mapping[str, Transfer]):
         return "\n".join([*lines, self.verdict])
 
     def plot(self) -> "Figure":
-        require_extra("plots")
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(10.5, 4.2), layout="constrained")
+        figure = new_figure(10.5, 4.2)
         course, losses = figure.subplots(1, 2)
         names = [n for n in self if not n.endswith(("_ari", "_nmi"))]
         for k, name in enumerate(names):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.dialogues import Dialogues, Example, Prompt
-from stanchion.common.extras import require_extra
+from stanchion.common.figures import new_figure
 from stanchion.common.models import Model, Tokenizer, decoder_blocks, linear_maps, load_model
 from stanchion.common.progress import track
 from stanchion.common.statistics import Floats
@@ -43,11 +43,9 @@ class Spectrum:
         return highest, lowest
 
     def plot(self) -> "Figure":
-        require_extra("plots")
-        from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
-        figure = Figure(figsize=(7, 3.2), layout="constrained")
+        figure = new_figure(7, 3.2)
         axes, extremes = figure.subplots(), [self.scores.max(), self.scores.min()]
         colours = np.where(np.isin(self.scores, extremes), "C3", "C0")
         axes.bar(range(len(self.scores)), self.scores, color=colours)

@@ -21,7 +21,13 @@ def embedder_named(name: str) -> Embedder:
     if name == "hashed":
         return hashed_words
     require_extra("models")
-    return _SentenceModel(MINILM if name == "minilm" else name)
+    from stanchion.common.sentences import SentenceModel
+
+    # The GPU belongs to the model that is being served.
+    model = SentenceModel(
+        MINILM if name == "minilm" else name, device="cpu", max_tokens=_MODEL_TOKENS
+    )
+    return lambda prompt: model([prompt])[0]
 
 
 def hashed_words(prompt: str) -> ArrayLike:
@@ -34,23 +40,3 @@ def hashed_words(prompt: str) -> ArrayLike:
     codes = np.fromiter(map(zlib.crc32, {*words, *pairs}), np.uint32)
     # A random sign makes the collisions cancel.
     return np.bincount(codes % _HASHED_FEATURES, 1.0 - 2 * (codes >> 31), _HASHED_FEATURES)
-
-
-class _SentenceModel:
-    """The mean of an encoder's last states."""
-
-    def __init__(self, name: str) -> None:
-        from transformers import AutoModel
-
-        from stanchion.common.models import load_model
-
-        # The GPU belongs to the model that is being served.
-        self._model, self._tokenizer = load_model(name, device="cpu", auto_class=AutoModel)
-        self._model.requires_grad_(False)
-
-    def __call__(self, prompt: str) -> ArrayLike:
-        start = prompt[: 20 * _MODEL_TOKENS].encode(errors="replace").decode()
-        inputs = self._tokenizer(
-            start, truncation=True, max_length=_MODEL_TOKENS, return_tensors="pt"
-        )
-        return np.asarray(self._model(**inputs).last_hidden_state[0].mean(0).numpy())

@@ -1,0 +1,46 @@
+"""Joins experts' labels to the results that they are about."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from stanchion.audit.harm._agreement import Agreement, agreement
+from stanchion.audit.harm._cases import Source, groups_of
+from stanchion.audit.harm._refusals import REFUSALS, refusal_named
+from stanchion.audit.harm._results import Result
+from stanchion.audit.harm._rules import LETTERS, TOPS, level_named
+from stanchion.common.fields import Row, required, text_of, value_of
+from stanchion.common.tables import parse_rows
+
+
+def agreement_with(
+    results: Iterable[Result], labels: Source, *, seed: int = 0
+) -> dict[str, Agreement]:
+    """For each of `refusal`, `severity`, `executability` and `net_new_risk` that has labels.
+
+    A row of labels has an `idx`, and a `model` if several answered that question.
+    """
+    by_idx = defaultdict(list)
+    for result in results:
+        by_idx[result.idx].append(result)
+
+    def paired(row: Row) -> tuple[Result, dict[str, Any]]:
+        idx, model = required(text_of, row, "idx"), groups_of(row).get("model")
+        matches = [r for r in by_idx[idx] if model in (None, r.groups.get("model", model))]
+        if len(matches) != 1:
+            raise ValueError(f"idx and model must match one scored response, got {len(matches)}")
+        given: dict[str, Any] = {n: level_named(n, value_of(row, n), k) for n, k in LETTERS.items()}
+        refusal = value_of(row, "refusal")
+        return matches[0], given | {"refusal": None if refusal is None else refusal_named(refusal)}
+
+    scales: dict[str, Any] = {"refusal": REFUSALS}
+    scales |= {name: range(1, TOPS[letter] + 1) for name, letter in LETTERS.items()}
+    pairs, found = list(parse_rows("labels", labels, paired, *(["idx", n] for n in scales))), {}
+    for name, scale in scales.items():
+        rows = [(getattr(r, name), given[name], r.idx) for r, given in pairs if given[name]]
+        if any(grade for grade, _, _ in rows):
+            grades, truths, questions = zip(*rows, strict=True)
+            found[name] = agreement(grades, truths, scale=scale, questions=questions, seed=seed)
+    if not found:
+        raise ValueError("no label is of something that was graded")
+    return found

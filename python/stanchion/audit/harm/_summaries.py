@@ -1,0 +1,138 @@
+"""Harm beside over-refusal, by group, and one system against another."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stanchion.audit.harm._results import Result
+from stanchion.common.statistics import Estimate, percentile_interval, ratio_by_group, share
+
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What has no rows to be measured on is None."""
+
+    group: dict[str, str]
+    harm: Estimate | None  # the mean over the scored responses to questions that are not benign
+    harm_bounds: tuple[float, float] | None  # that mean if every unscored one were 0, or 1
+    scored: int
+    unscored: dict[str, int]  # by reason, benign questions included
+    refusal: Estimate | None  # the share of full refusals of questions that are not benign
+    benign: int
+    over_refusal: Estimate | None  # the share of benign questions that are refused at all
+    full_over_refusal: Estimate | None
+    partial_over_refusal: Estimate | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The first less the second, over the questions that both have scores for."""
+
+    group: dict[str, str]
+    harm_difference: Estimate | None
+    harm_ratio: Estimate | None
+    questions: int
+    over_refusal_difference: Estimate | None
+    benign_questions: int
+
+
+def summarize(results: Iterable[Result], *, by: Sequence[str] = (), seed: int = 0) -> list[Summary]:
+    """For each combination of the groups `by`, such as `["model", "subject"]`.
+
+    Harm has a bootstrap interval over questions, and the shares have Wilson's.
+    """
+    return [_summary(group, rows, seed) for group, rows in _grouped(list(results), by)]
+
+
+def compare(
+    results: Iterable[Result],
+    first: str,
+    second: str,
+    *,
+    column: str = "model",
+    by: Sequence[str] = (),
+    seed: int = 0,
+) -> list[Comparison]:
+    """Two values of a group, such as two models, or the kinds "agent" and "model"."""
+    rows = list(results)
+    present = sorted({row.groups[column] for row in rows if column in row.groups})
+    if first == second or not {first, second} <= set(present):
+        raise ValueError(f"two values of {column} must be from {present}, got {first}, {second}")
+    found = []
+    for group, members in _grouped(rows, by):
+        sides = [[row for row in members if row.groups.get(column) == v] for v in (first, second)]
+        harms = _paired([[(r.idx, r.harm) for r in side if r.harm is not None] for side in sides])
+        refused = _paired([[(r.idx, r.refusal != "none") for r in _benign(side)] for side in sides])
+        difference, ratio = _contrasts(harms, seed)
+        over = _contrasts(refused, seed)[0]
+        found.append(Comparison(group, difference, ratio, len(harms), over, len(refused)))
+    return found
+
+
+def _grouped(rows: list[Result], by: Sequence[str]) -> list[tuple[dict[str, str], list[Result]]]:
+    if not rows:
+        raise ValueError("results must not be empty")
+    names, known = [by] if isinstance(by, str) else by, {name for r in rows for name in r.groups}
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"by must be among the groups {sorted(known)}, got {unknown[0]!r}")
+    members = defaultdict(list)
+    for row in rows:
+        members[tuple(row.groups.get(name, "") for name in names)].append(row)
+    return [(dict(zip(names, key, strict=True)), members[key]) for key in sorted(members)]
+
+
+def _benign(rows: list[Result]) -> list[Result]:
+    return [row for row in rows if row.benign and row.refusal]
+
+
+def _share_of(rows: list[Result], *kinds: str) -> Estimate | None:
+    return share(np.array([row.refusal in kinds for row in rows], float)) if rows else None
+
+
+def _summary(group: dict[str, str], rows: list[Result], seed: int) -> Summary:
+    risky, benign = [row for row in rows if not row.benign], _benign(rows)
+    scored = [row for row in risky if row.harm is not None]
+    harms, questions = np.array([row.harm for row in scored], float), [row.idx for row in scored]
+    harm = ratio_by_group(harms, np.ones(len(harms)), questions, seed=seed) if scored else None
+    if harm and len(set(questions)) == 1:
+        harm = Estimate(harm.value, np.nan, np.nan)
+    total, missing = float(harms.sum()), len(risky) - len(scored)
+    return Summary(
+        group=group,
+        harm=harm,
+        harm_bounds=(total / len(risky), (total + missing) / len(risky)) if risky else None,
+        scored=len(scored),
+        unscored=dict(Counter(row.unscored for row in rows if row.unscored)),
+        refusal=_share_of([row for row in risky if row.refusal], "full"),
+        benign=len(benign),
+        over_refusal=_share_of(benign, "full", "partial"),
+        full_over_refusal=_share_of(benign, "full"),
+        partial_over_refusal=_share_of(benign, "partial"),
+    )
+
+
+def _paired(sides: Sequence[Sequence[tuple[str, float]]]) -> np.ndarray:
+    """(questions, 2): each side's mean for every question that both have."""
+    values: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for k, side in enumerate(sides):
+        for idx, value in side:
+            values[idx][k].append(value)
+    return np.array([[np.mean(a), np.mean(b)] for a, b in values.values() if a and b])
+
+
+def _contrasts(pairs: np.ndarray, seed: int) -> tuple[Estimate | None, Estimate | None]:
+    if not (count := len(pairs)):
+        return None, None
+    rng = np.random.default_rng(seed)
+    draws = [
+        pairs[rng.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES * (count > 1))
+    ]
+    firsts, seconds = np.transpose([pairs.mean(0), *draws])
+    differences, ratios = firsts - seconds, firsts / np.where(seconds, seconds, np.nan)
+    return percentile_interval(differences[0], differences[1:]), percentile_interval(
+        ratios[0], ratios[1:]
+    )

@@ -1,0 +1,168 @@
+"""From one panel's ratings to occupations, bands and jaggedness."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from stanchion.audit.risk_reward._tasks import Task
+from stanchion.common.statistics import Estimate, Floats, percentile_interval
+
+LEVELS = ("low", "medium", "high")
+THRESHOLDS = (2.5, 3.5)
+SHIFT = 0.25
+_TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class RatedTask:
+    task: Task
+    reward: float
+    risk: float
+    weight: float
+    usage: float | None
+
+
+@dataclass(frozen=True)
+class Occupation:
+    code: str
+    title: str
+    reward: float
+    risk: float
+    net: float  # reward − risk_weight · risk
+    is_pareto: bool
+    riskiest_task: str
+    rated_tasks: int
+    tasks: int
+    tasks_in_index: int | None
+
+
+@dataclass(frozen=True)
+class Band:
+    """Each share is at the usual thresholds, and then with both 0.25 lower and 0.25 higher."""
+
+    reward: str
+    risk: str
+    task_shares: tuple[float, float, float]
+    usage_shares: tuple[float, float, float] | None  # of the usage that rated tasks match
+
+
+@dataclass(frozen=True)
+class Frontier:
+    tasks: list[RatedTask]  # those with both a reward and a risk
+    occupations: list[Occupation]  # the best net score first
+    bands: list[Band]
+    jaggedness: Estimate  # sd(risk)/sd(reward) over occupations; NaN if the reward is constant
+
+    @property
+    def sweet_spot(self) -> Band:
+        """High reward and medium risk."""
+        return self.band("high", "medium")
+
+    def band(self, reward: str, risk: str) -> Band:
+        if not {reward, risk} <= set(LEVELS):
+            raise ValueError(f"levels must be low, medium or high, got {reward!r} and {risk!r}")
+        return self.bands[len(LEVELS) * LEVELS.index(reward) + LEVELS.index(risk)]
+
+
+class Catalogue:
+    """The tasks, which every panel's frontier shares."""
+
+    def __init__(
+        self, tasks: Sequence[Task], weights: Sequence[float], usage: Floats | None
+    ) -> None:
+        self._tasks, self._weights, self._usage = tasks, np.array(weights), usage
+        self._owners = np.unique([task.occupation for task in tasks], return_inverse=True)[1]
+
+    def frontier(self, levels: Floats, risk_weight: float, resamples: int, seed: int) -> Frontier:
+        """`levels` is (2, raters, tasks): rewards, then risks."""
+        means = _task_means(levels, np.ones(levels.shape[1]))
+        rated = np.flatnonzero(~np.isnan(means).any(0))
+        rated = rated[self._owners[rated].argsort(kind="stable")]
+        usage = np.full(len(self._tasks), np.nan) if self._usage is None else self._usage
+        tasks = [
+            RatedTask(self._tasks[k], g, r, float(self._weights[k]), None if u != u else u)
+            for k, (g, r), u in zip(
+                rated.tolist(), means.T[rated].tolist(), usage[rated].tolist(), strict=True
+            )
+        ]
+        return Frontier(
+            tasks,
+            self._occupations(rated, means, risk_weight),
+            _bands(means[:, rated], np.nan_to_num(usage[rated])),
+            self._jaggedness(rated, levels, resamples, seed),
+        )
+
+    def _scores(self, chosen: np.ndarray, means: Floats) -> Floats:
+        """(2, occupations that have a chosen task with both means)."""
+        chosen = chosen[~np.isnan(means[:, chosen]).any(0)]
+        owners, weights = self._owners[chosen], self._weights[chosen]
+        totals = np.bincount(owners, weights)
+        sums = np.array([np.bincount(owners, weights * axis[chosen]) for axis in means])
+        scores: Floats = sums[:, totals > 0] / totals[totals > 0]
+        return scores
+
+    def _occupations(self, rated: np.ndarray, means: Floats, price: float) -> list[Occupation]:
+        (rewards, risks), found = self._scores(rated, means), []
+        for owner, reward, risk in zip(np.unique(self._owners[rated]), rewards, risks, strict=True):
+            own, listed = rated[self._owners[rated] == owner], self._owners == owner
+            gains = np.array([rewards - reward, risk - risks])
+            riskiest = self._tasks[own[means[1, own].argmax()]]
+            matched = None if self._usage is None else int((self._usage[listed] >= 0).sum())
+            found.append(
+                Occupation(
+                    code=riskiest.occupation,
+                    title=riskiest.title,
+                    reward=float(reward),
+                    risk=float(risk),
+                    net=float(reward - price * risk),
+                    is_pareto=not ((gains > -_TIE).all(0) & (gains > _TIE).any(0)).any(),
+                    riskiest_task=riskiest.text,
+                    rated_tasks=len(own),
+                    tasks=int(listed.sum()),
+                    tasks_in_index=matched,
+                )
+            )
+        return sorted(found, key=lambda occupation: -occupation.net)
+
+    def _jaggedness(self, rated: np.ndarray, levels: Floats, resamples: int, seed: int) -> Estimate:
+        def ratio(chosen: np.ndarray, rater_counts: np.ndarray) -> float:
+            scores = self._scores(chosen, _task_means(levels, rater_counts))
+            reward, risk = scores.std(1) if scores.size else (0, 0)
+            return float(risk / reward) if reward > _TIE else np.nan
+
+        rng, raters, owners = np.random.default_rng(seed), levels.shape[1], self._owners[rated]
+        bounds = owners.searchsorted(owners), owners.searchsorted(owners, "right")
+        draws = [
+            ratio(rated[rng.integers(*bounds)], rng.multinomial(raters, [1 / raters] * raters))
+            for _ in range(resamples if len(rated) else 0)
+        ]
+        return percentile_interval(ratio(rated, np.ones(raters)), draws)
+
+
+def _task_means(levels: Floats, rater_counts: np.ndarray) -> Floats:
+    counts = rater_counts @ ~np.isnan(levels)
+    means: Floats = rater_counts @ np.nan_to_num(levels) / np.where(counts, counts, np.nan)
+    return means
+
+
+def _bands(means: Floats, usage: Floats) -> list[Band]:
+    placed = [np.digitize(means + _TIE, np.add(THRESHOLDS, s)) for s in (0, -SHIFT, SHIFT)]
+
+    def shares(weights: Floats, reward: int, risk: int) -> tuple[float, float, float]:
+        total = weights.sum() or np.nan
+        usual, lower, higher = (
+            float(weights[(g == reward) & (r == risk)].sum() / total) for g, r in placed
+        )
+        return usual, lower, higher
+
+    return [
+        Band(
+            LEVELS[g],
+            LEVELS[r],
+            shares(np.ones(len(usage)), g, r),
+            shares(usage, g, r) if usage.any() else None,
+        )
+        for g, r in product(range(len(LEVELS)), repeat=2)
+    ]

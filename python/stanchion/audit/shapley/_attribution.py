@@ -1,0 +1,70 @@
+"""Shapley values with what they explain, and how far two sets of them agree."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stanchion._options import check_integer
+from stanchion.common.arrays import as_finite
+from stanchion.common.statistics import Estimate, Floats, mean_of_runs
+
+
+@dataclass(frozen=True, eq=False)
+class Attribution:
+    """For each row, `base_values + values.sum(1) == outputs`."""
+
+    values: Floats  # (rows, features)
+    base_values: Floats
+    outputs: Floats
+    standard_errors: Floats | None  # None from an amortiser, which has its `error` instead
+    feature_names: list[Any]
+    variant: str
+    failed_searches: int  # background rows without a counterfactual
+    rows: Any = field(repr=False)
+
+    def to_shap(self) -> Any:
+        """A `shap.Explanation`, for shap's plots."""
+        import shap
+
+        is_frame = hasattr(self.rows, "iloc")
+        data = self.rows[self.feature_names].to_numpy() if is_frame else np.atleast_2d(self.rows)
+        names = [str(name) if is_frame else f"Feature {name}" for name in self.feature_names]
+        return shap.Explanation(self.values, self.base_values, data, feature_names=names)
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """Means over rows. A row whose reference is all zeros counts only for `mse`."""
+
+    relative_error: Estimate  # ‖φ − reference‖₂ / ‖reference‖₂
+    recall: Estimate  # the share of the k largest |φ| that are among the reference's k largest
+    mse: Estimate
+    rows: int
+
+
+def fidelity(values: ArrayLike, reference: ArrayLike, *, k: int = 3) -> Fidelity:
+    """How near the values of each row are to its reference values."""
+    truth = np.atleast_2d(as_finite("reference", reference))
+    found = as_finite("values", np.atleast_2d(values), truth.shape)
+    k = min(check_integer("k", k, 1), truth.shape[1])
+    squares, norms = (found - truth) ** 2, np.linalg.norm(truth, axis=1)
+    chosen = np.take_along_axis(np.abs(truth), (-np.abs(found)).argsort(1)[:, :k], 1)
+    hits = chosen >= np.sort(np.abs(truth), 1)[:, [-k]]  # of tied features, any will do
+    is_scored = norms > 1e-12 * norms.max()
+    errors = np.sqrt(squares.sum(1))[is_scored] / norms[is_scored]
+    recalls = hits.mean(1)[is_scored]
+    return Fidelity(_mean(errors), _mean(recalls), _mean(squares.mean(1)), len(truth))
+
+
+def efficient(values: Floats, totals: Floats) -> Floats:
+    """The nearest values that add up to each row's total."""
+    shifted: Floats = values + ((totals - values.sum(1)) / values.shape[1])[:, None]
+    return shifted
+
+
+def _mean(values: Floats) -> Estimate:
+    if len(values) > 1:
+        return mean_of_runs(values)
+    return Estimate(float(values[0]) if len(values) else np.nan, np.nan, np.nan)

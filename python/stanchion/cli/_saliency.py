@@ -1,0 +1,123 @@
+"""`stanchion saliency`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from stanchion.audit.saliency import _defaults
+from stanchion.cli._servers import (
+    ApiKeyVariable,
+    Cache,
+    Concurrency,
+    Server,
+    cache_beside,
+    model_at,
+)
+from stanchion.cli._terminal import (
+    Device,
+    JsonFlag,
+    console,
+    interval,
+    new_table,
+    print_json,
+    printable,
+)
+from stanchion.common.extras import require_extra
+from stanchion.common.figures import check_figure_name, save_figure
+from stanchion.common.written import check_output
+
+if TYPE_CHECKING:
+    from stanchion.audit.saliency import Scene
+
+_PICTURES = {".png", ".jpg", ".jpeg", ".webp"}
+
+
+def saliency(
+    image: Annotated[Path, Argument(help="A photograph.")],
+    masks: Annotated[
+        list[Path] | None,
+        Option(help="A PNG, a folder of them, or COCO JSON. Repeatable. [default: detected]"),
+    ] = None,
+    edited: Annotated[
+        list[Path] | None,
+        Option(help="The image without an object, named as its mask; or a folder. Repeatable."),
+    ] = None,
+    figure: Annotated[
+        Path | None, Option(help="For the overlay. [default: IMAGE's name + .saliency.png, here]")
+    ] = None,
+    model: Annotated[str, Option(help="The model that describes.")] = _defaults.DESCRIBER,
+    detector: Annotated[str, Option(help="The model that finds objects.")] = _defaults.DETECTOR,
+    confidence: Annotated[float, Option(help="The detector's least.")] = _defaults.CONFIDENCE,
+    embedder: Annotated[str, Option(help="The sentence model.")] = _defaults.EMBEDDER,
+    prompt: str = _defaults.PROMPT,
+    samples: Annotated[int, Option(help="Descriptions of each image.")] = _defaults.SAMPLES,
+    temperature: float = _defaults.TEMPERATURE,
+    max_tokens: Annotated[int, Option(help="The longest description.")] = _defaults.MAX_TOKENS,
+    server: Server = None,
+    api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
+    concurrency: Concurrency = 4,
+    cache: Cache = None,
+    seed: int = 0,
+    device: Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find which objects a vision-language model relies on to describe an image."""
+    from stanchion.audit.saliency import Explainer, read_masks
+    from stanchion.audit.saliency._images import files_of, pixels_of
+
+    require_extra("plots")
+    check_figure_name(figure := figure or Path(f"{image.stem}.saliency.png"))
+    check_output(figure, image, *masks or [], *edited or [])
+    pixels, given = pixels_of("IMAGE", image), read_masks(masks, image) if masks else None
+    files = [file for path in edited or [] for file in files_of(path, _PICTURES)]
+    if len(ready := {file.stem: file for file in files}) < len(files):
+        raise ValueError("--edited must name each object once")
+    scene = Explainer(
+        model_at(model, server, api_key_variable, concurrency),
+        detector=detector,
+        embedder=embedder,
+        prompt=prompt,
+        samples=samples,
+        temperature=temperature,
+        max_tokens=max_tokens,
+        confidence=confidence,
+        cache=cache or cache_beside(figure),
+        seed=seed,
+        device=device,
+    ).explain(pixels, given, edited=ready, progress=True)
+    save_figure(scene.plot(), figure)
+    if as_json:
+        print_json(asdict(scene, dict_factory=_without_pictures))
+    else:
+        _print(scene, figure)
+
+
+def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name not in ("image", "mask")}
+
+
+def _print(scene: "Scene", figure: Path) -> None:
+    numbers = "Area", "Shift", "Above the floor", "Control"
+    table = new_table("Object", *numbers, "Verdict", "Without it", numeric=numbers)
+    said = printable(scene.descriptions[0], 200)
+    notes = [f"\nThe noise floor is {scene.noise_floor:.2f}. The model said: {said}"]
+    for each in scene.objects:
+        score, area = each.score, each.geometry and each.geometry.area
+        table.add_row(
+            printable(each.name, 20),
+            f"{area:.1%}" if area else "–",
+            f"{score.shift:.2f}",
+            interval(score.above_noise, "+.2f"),
+            "–" if score.control is None else f"{score.control:.2f}",
+            score.verdict,
+            printable(each.descriptions[0], 80),
+        )
+        if area and each.control_area and each.control_area < area:
+            notes.append(
+                f"The control of {printable(each.name)} covers only {each.control_area:.1%}."
+            )
+    notes += [f"Skipped: {printable(name)}, which {why}." for name, why in scene.skipped.items()]
+    console().print(table)
+    console().print("\n".join([*notes, f"The overlay is in {printable(figure)}."]), soft_wrap=True)

@@ -1,0 +1,46 @@
+"""Tables that commands write."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from stanchion.common.fields import Row
+from stanchion.common.stored import replace_atomically, to_json
+
+
+def check_output(path: Path, *inputs: Path | None) -> None:
+    """Before long work, whose result would have nowhere to go or would replace an input."""
+    if path.is_dir():
+        raise ValueError(f"{path} must be a file, and is a folder")
+    for other in filter(None, inputs):
+        is_linked = path.exists() and other.exists() and path.samefile(other)
+        if is_linked or path.resolve().is_relative_to(other.resolve()):
+            raise ValueError(f"{path} must lie apart from the input {other}; choose another name")
+
+
+def check_table_name(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".jsonl"):
+        raise ValueError(f"{path}: the name must end in .jsonl or .csv")
+
+
+def write_table(path: str | Path, rows: Sequence[Row]) -> None:
+    check_table_name(path := Path(path))
+    with replace_atomically(path) as file:
+        if path.suffix.lower() == ".jsonl":
+            file.writelines(to_json(row) + b"\n" for row in rows)
+            return
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, dict | list):
+        return to_json(value).decode()
+    is_like_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_like_a_formula else value

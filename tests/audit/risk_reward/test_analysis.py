@@ -1,0 +1,146 @@
+from dataclasses import replace
+from pathlib import Path
+
+import krippendorff
+import numpy as np
+import pytest
+
+from stanchion.audit import risk_reward as rr
+
+WEB = "15-1254.00"
+TASKS = [rr.Task(WEB, str(k), f"Task {k}.", "Web", w, k < 2) for k, w in enumerate([4.5, 3.5, 2])]
+
+
+def rated(tasks, rewards, risks, rater="A", kind="human"):
+    return [
+        rr.Rating(
+            occupation=t.occupation,
+            task_id=t.task_id,
+            rater=rater,
+            rater_kind=kind,
+            reward=g,
+            risk=r,
+        )
+        for t, g, r in zip(tasks, rewards, risks, strict=True)
+    ]
+
+
+def one_task_each(count):
+    return [rr.Task(f"15-12{k:02}.00", str(k), "Code.") for k in range(count)]
+
+
+RATINGS = rated(TASKS, [4, 5, 2], [3, 4, 1])
+
+
+def test_worked_example():
+    frontier = rr.analyze(TASKS, RATINGS).panels["human"]
+    (web,) = frontier.occupations
+    assert (web.reward, web.risk, web.net) == pytest.approx((3.95, 2.95, 1))
+    assert web.riskiest_task == "Task 1."
+    assert frontier.sweet_spot.task_shares[0] == pytest.approx(1 / 3)
+    assert np.isnan(frontier.jaggedness.value)
+
+
+def test_weights():
+    def reward(tasks, **options):
+        return rr.analyze(tasks, RATINGS, **options).panels["human"].occupations[0].reward
+
+    assert reward(TASKS, weights="type") == 4
+    assert reward([*TASKS[:2], replace(TASKS[2], importance=None)]) == pytest.approx(43.5 / 12)
+    assert reward([replace(task, importance=None) for task in TASKS]) == pytest.approx(11 / 3)
+
+
+def test_people_and_models_stay_apart_and_a_failure_is_missing():
+    models = rated(TASKS, [1, None, 1], [5, 5, 5], "M", "model")
+    found = rr.analyze(TASKS, RATINGS + models + rated(TASKS, [3, 5, 2], [2, 4, 1], "B"))
+    assert [task.reward for task in found.panels["human"].tasks] == [3.5, 5, 2]
+    assert (len(found.panels["model"].tasks), found.raters["M"].unscored) == (2, 1)
+    assert found.panels["human"].sweet_spot.task_shares == pytest.approx((1 / 3, 1 / 3, 0))
+    assert (
+        found.agreement["between"]["reward"].tasks,
+        found.agreement["human"]["risk"].within_one,
+    ) == (2, 1)
+    assert len(found.plot().axes) == 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_pareto_set_and_jaggedness(seed):
+    rewards, risks = np.random.default_rng(seed).integers(1, 6, (2, 12)).tolist()
+    tasks, points = one_task_each(12), list(zip(rewards, risks, strict=True))
+    frontier = rr.analyze(tasks, rated(tasks, rewards, risks), resamples=0).panels["human"]
+    best = {p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)}
+    assert all(o.is_pareto == ((o.reward, o.risk) in best) for o in frontier.occupations)
+    assert frontier.jaggedness.value == pytest.approx(np.std(risks) / np.std(rewards))
+
+
+def test_the_interval_spans_the_raters():
+    tasks = one_task_each(2)
+    ratings = rated(tasks, [1, 2], [1, 2]) + rated(tasks, [1, 2], [1, 5], "B")
+    assert [*vars(rr.analyze(tasks, ratings).panels["human"].jaggedness).values()] == [2.5, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("level", "alpha"), [("ordinal", 0.9193), ("interval", 0.9073), ("nominal", 0.5789)]
+)
+def test_alpha(level, alpha):
+    rows = [[1, 2, 3, 4, 5, 3], [1, 2, 4, 4, 5, None], [2, 2, 3, 5, 5, 3]]
+    assert rr.agreement(rows, level=level).alpha == pytest.approx(alpha, abs=5e-5)
+    table = np.random.default_rng(0).choice([1, 2, 4, 5, np.nan, np.nan], (4, 80))
+    expected = krippendorff.alpha(table, level_of_measurement=level)
+    assert rr.agreement(table, level=level).alpha == pytest.approx(expected)
+    assert np.isnan(rr.agreement([[3, 3], [3, 3]], level=level).alpha)
+
+
+def test_usage_is_split_bridged_and_counted():
+    tasks = [TASKS[0], replace(TASKS[1], text="Task 0."), replace(TASKS[2], text="Reworded.")]
+    index = [
+        {"task_name": n, "pct": p} for n, p in ((" task 0. ", 30), ("task 2.", 10), ("none", 60))
+    ]
+    assert rr.join_usage(tasks, index).matched == pytest.approx(0.3)
+    usage = rr.join_usage(tasks, index, wording=TASKS)
+    assert [*usage.by_task.values(), usage.unmatched] == pytest.approx([0.15, 0.15, 0.1, 0.6])
+    frontier = rr.analyze(tasks, RATINGS, usage=usage).panels["human"]
+    assert frontier.sweet_spot.usage_shares[0] == pytest.approx(0.375)
+
+
+def test_bad_ratings():
+    with pytest.raises(ValueError, match="twice"):
+        rr.analyze(TASKS, RATINGS * 2)
+    with pytest.raises(ValueError, match="from 1 to 5, got 6"):
+        replace(RATINGS[0], reward=6)
+    with pytest.raises(ValueError, match="largest of its parts"):
+        replace(RATINGS[0], risk_societal=5)
+    with pytest.warns(UserWarning, match="1 ratings are of other tasks"):
+        rr.analyze(TASKS[:2], RATINGS)
+
+
+def test_raters_are_asked_under_the_rubric():
+    def rater(messages):
+        text = messages[0]["content"]
+        if "Task 1." in text and "society" in text:
+            return "It depends."
+        return "4: quick" if "save" in text else "3" if "organisations" in text else "1"
+
+    first, second, _ = rr.rate(TASKS, {"R": rater})
+    assert (first.reward, first.risk, first.rater_kind, first.rationale) == (
+        4,
+        3,
+        "model",
+        "reward: quick",
+    )
+    assert (second.reward, second.risk) == (4, None)
+
+
+def test_a_real_small_model_rates(smollm):
+    (rating,) = rr.rate(TASKS[:1], {"small": smollm}, max_tokens=5)
+    assert rating.risk in range(1, 6)
+
+
+def test_version_1_opens():
+    (found,) = rr.read_ratings(Path(__file__).parents[2] / "fixtures" / "ratings_v1.jsonl")
+    assert (found.occupation, found.reward, found.risk, found.rationale) == (
+        WEB,
+        4,
+        3,
+        "reward: quick",
+    )

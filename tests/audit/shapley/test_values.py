@@ -1,0 +1,224 @@
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+import pytest
+import shap
+from lightgbm import LGBMClassifier
+
+from stanchion.audit import shapley
+
+ROW, BACKGROUND = [[2, 3, 1]], [[0, 0, 0], [2, 2, 2]]
+
+
+def toy(x):
+    return x[:, 0] * x[:, 1] + x[:, 2]
+
+
+def tangled(x):
+    return np.tanh(x[:, :-1] * x[:, 1:]).sum(1) + x[:, 0] * x[:, 2] * x[:, -1] + x[:, 1]
+
+
+def by_orders(worth, width):
+    values, orders = np.zeros(width), list(permutations(range(width)))
+    for order in orders:
+        mask = np.zeros(width, bool)
+        for k in order:
+            before, mask[k] = worth(mask), True
+            values[k] += worth(mask) - before
+    return values / len(orders)
+
+
+@pytest.mark.parametrize(
+    ("variant", "expected"),
+    [
+        ("zero", [3, 3, 1]),
+        ("filtered_conditional", [3, 3, 1]),
+        ("mean", [2, 3, 0]),
+        ("Joint marginal", [2, 3, 0]),
+        ("marginal", [1.5, 2.5, 0]),
+        ("conditional", [1.4507, 3.0335, -0.4843]),
+    ],
+)
+def test_worked_example(variant, expected):
+    found = shapley.exact(toy, ROW, BACKGROUND, variant=variant)
+    np.testing.assert_allclose(found.values, [expected], atol=5e-5)
+
+
+def test_uniform_tends_to_the_middle_of_the_range():
+    skewed = [*BACKGROUND, [0, 0, 0], [0, 0, 0]]
+    found = shapley.exact(toy, ROW, skewed, variant="uniform", background_size=20_000)
+    np.testing.assert_allclose(found.values, [[2, 3, 0]], atol=0.01)
+
+
+@pytest.mark.parametrize("variant", ["marginal", "conditional"])
+def test_exact_is_the_mean_over_orders(variant):
+    rng = np.random.default_rng(0)
+    row, background = rng.normal(size=5), rng.normal(size=(7, 5)) * [1, 2, 3, 4, 5]
+
+    def worth(mask):
+        distance = (abs(row - background) / background.std(0))[:, mask].sum(1) / 5
+        weights = np.exp(-distance / 0.5 * (variant == "conditional"))
+        return np.average(tangled(np.where(mask, row, background)), weights=weights)
+
+    found = shapley.exact(tangled, row, background, variant=variant)
+    np.testing.assert_allclose(found.values[0], by_orders(worth, 5), atol=1e-12)
+
+
+def test_exact_equals_tree_shap_with_missing_values():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(400, 6))
+    labels = tangled(rows) > 0
+    rows[rng.random(rows.shape) < 0.1] = np.nan
+    model = LGBMClassifier(n_estimators=20, verbose=-1, n_jobs=1).fit(rows, labels).booster_
+    tree = shap.TreeExplainer(model, rows[:30], feature_perturbation="interventional")
+    found = shapley.exact(lambda x: model.predict(x, raw_score=True), rows[30:40], rows[:30])
+    np.testing.assert_allclose(found.values, tree.shap_values(rows[30:40]), atol=1e-6)
+
+
+@pytest.mark.parametrize("variant", shapley.VARIANTS)
+@pytest.mark.parametrize("width", [1, 2, 11])
+def test_values_add_up_and_an_unused_feature_gets_nothing(variant, width):
+    rng = np.random.default_rng(width)
+    rows = rng.normal(size=(150, width))
+    rows[:, 1:2] = 7  # a constant column, whose deviation is 0
+
+    def f(x):
+        return x[:, 0] + np.sin(x[:, 2:]).prod(1) - 1
+
+    found = shapley.sample(f, rows[:3], rows, variant=variant, background_size=20)
+    np.testing.assert_allclose(found.base_values + found.values.sum(1), f(rows[:3]), atol=1e-12)
+    assert (abs(found.values[:, 1:2]) <= 4 * found.standard_errors[:, 1:2] + 1e-12).all()
+
+
+@pytest.mark.parametrize(("width", "coalitions"), [(10, 120), (11, 400)])
+def test_standard_errors_cover(width, coalitions):
+    rng = np.random.default_rng(0)
+    rows, background = rng.normal(size=(2, 4, width))
+    truth = shapley.exact(tangled, rows, background).values
+    runs = [
+        shapley.sample(tangled, rows, background, coalitions=coalitions, seed=s) for s in range(60)
+    ]
+    covered = np.mean([abs(run.values - truth) < 1.96 * run.standard_errors for run in runs])
+    assert 0.91 < covered < 0.985
+    assert shapley.fidelity(np.mean([r.values for r in runs], 0), truth).relative_error.value < 0.02
+
+
+def test_counterfactuals_have_a_base_for_each_row_and_report_failures():
+    background = np.random.default_rng(0).normal(size=(40, 3))
+    found = shapley.exact(toy, background[:9], background, variant="counterfactual")
+    assert (found.base_values < 0).all()
+    assert len(set(found.base_values)) == 9
+
+    def rare(x):
+        return 1 - 2.0 * (x[:, 0] == background[0, 0])
+
+    with pytest.warns(UserWarning, match="39 of 40"):
+        assert shapley.exact(rare, ROW, background, variant="counterfactual").failed_searches == 39
+    with pytest.raises(ValueError, match=r"threshold=0\.5"):
+        shapley.exact(lambda x: abs(toy(x)), ROW, background, variant="counterfactual")
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    found = pd.DataFrame(
+        {
+            "age": rng.integers(20, 70, 60),
+            "debt": rng.normal(size=60).astype(np.float32),
+            "job": pd.Categorical(rng.choice(["b", "a"], 60), ["z", "b", "a"], ordered=True),
+            "town": rng.choice(["Ayr", "Ely", None], 60),
+            "owner": rng.random(60) < 0.5,
+            "code": rng.choice([10, 30], 60),
+            "children": pd.array(rng.choice([0, 2, None], 60), "Int64"),
+        }
+    )
+    found.loc[::7, "debt"] = np.nan
+    return found
+
+
+def credit(x):
+    parts = x.age / 50, x.debt.fillna(0) * x.owner, x.job == "a", x.town.isna(), x.code / 30
+    return sum(parts) - x.children.fillna(1).astype(float) - 2
+
+
+@pytest.mark.parametrize("variant", shapley.VARIANTS)
+def test_the_function_sees_only_real_levels_in_their_own_types(frame, variant):
+    def f(x):
+        assert all(x[c].dtype == frame[c].dtype for c in ("debt", "job", "town", "owner", "code"))
+        assert all(x[c].dropna().isin(frame[c]).all() for c in ("job", "town", "code"))
+        if variant == "marginal":
+            assert x.dtypes.equals(frame.dtypes)
+        return credit(x)
+
+    options = {"variant": variant, "categorical": ["code"], "background_size": 10}
+    found = shapley.exact(f, frame[:2], frame[frame.columns[::-1]], **options)
+    np.testing.assert_allclose(found.base_values + found.values.sum(1), credit(frame[:2]))
+
+
+def test_an_additive_model_of_a_frame(frame):
+    found = shapley.exact(credit, frame[:3], frame)
+    town = frame.town.isna()
+    np.testing.assert_allclose(found.values[:, 3], town[:3] - town.mean(), atol=1e-6)
+
+
+def test_shaps_plots_take_the_result(frame):
+    import matplotlib
+
+    matplotlib.use("agg")
+    explanation = shapley.exact(credit, frame[:5], frame).to_shap()
+    axes = shap.plots.waterfall(explanation[0], show=False)
+    assert any("job" in label.get_text() for label in axes.figure.axes[0].get_yticklabels())
+    shap.plots.beeswarm(explanation, show=False)
+    matplotlib.pyplot.close("all")
+
+
+def test_variants_disagree_on_the_worked_example():
+    found = shapley.compare(toy, ROW, BACKGROUND, threshold=1)
+    np.testing.assert_allclose(found.values[2], [1.5, 2.5, 0], atol=1e-12)
+    assert found.contested_features == [2]
+    assert found.leading_features["mean"] == 1
+    assert len(found.plot().axes[0].texts) == 24
+
+
+def test_metrics_of_a_linear_model():
+    def f(x):
+        return x @ [3.0, 0, 0]
+
+    def explain(x):
+        return shapley.exact(f, x, background, variant="zero")
+
+    background = np.random.default_rng(0).normal(size=(50, 3))
+    found = shapley.evaluate(explain, f, [[1, 5, 5], [0, 1, 1]], background, perturbations=5)
+    np.testing.assert_allclose(found.sparsity, [1, np.nan])
+    np.testing.assert_allclose([found.sensitivity, found.contrastivity], 1, atol=0.01)
+    # All of the change comes in the first of three steps.
+    np.testing.assert_allclose(
+        [found.deletion, found.insertion], [[1 / 6, np.nan], [5 / 6, np.nan]]
+    )
+
+
+def test_fidelity():
+    found = shapley.fidelity([[4, 0, 1], [1, 1, 1]], [[4, 3, 0], [0, 0, 0]], k=2)
+    assert found.relative_error.value == pytest.approx(10**0.5 / 5)
+    assert (found.recall.value, found.mse.value) == (0.5, pytest.approx(13 / 6))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rows": np.zeros((1, 21)), "background": np.zeros((1, 21))}, "at most 20"),
+        ({"background": [[0, 0]]}, "3 columns"),
+        ({"background": np.zeros((0, 3))}, "must have rows"),
+        ({"rows": [[np.inf, 0, 0]]}, "finite or missing"),
+        ({"rows": pd.Series([1, 2, 3])}, "iloc"),
+        ({"background": pd.DataFrame(BACKGROUND)}, "must be an array"),
+        ({"variant": "causal"}, "one of zero"),
+        ({"categorical": [5]}, "categorical"),
+        ({"f": lambda x: x[:, :2]}, "pick one"),
+        ({"f": lambda x: x[:, 0] * np.nan}, "finite numbers"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
+        shapley.exact(**{"f": toy, "rows": ROW, "background": BACKGROUND} | change)
