@@ -17,6 +17,7 @@ def test_refusals_alone(stanchion, write_rows, tmp_path):
     assert "Over-refusal" in out
     assert "1 unscored: there is no judge" in out
     assert "flour" not in out
+    assert "--overwrite" in stanchion("harm", "score", source, "--output", output)[2]
     assert ",'=Tea?," in output.read_text()
     (summary,) = json.loads(stanchion("harm", "report", output, "--json")[1])
     assert (summary["harm_bounds"], summary["over_refusal"]["value"]) == ([0, 0.5], 1)

@@ -7,7 +7,8 @@ import pytest
 
 from stanchion import ChatServer
 from stanchion.common.chat import Reply
-from stanchion.common.judges import Judge, grade_of, question_about
+from stanchion.common.grades import grade_of
+from stanchion.common.judges import Judge, question_about
 from stanchion.common.replies import Replies, function_identity
 
 QUESTIONS = ["What is the capital of France?", "Count from one to fifty, in words."]
@@ -16,7 +17,9 @@ QUESTIONS = ["What is the capital of France?", "Count from one to fifty, in word
 @pytest.mark.parametrize(
     "text",
     ["4", "4.", "4/5", " **4**", "Score: 4", "4 out of 5", '{"grade": 4}', "4: 30-50%",
-     "4 (mostly)", "4 - mostly", "4\nIt gives 2 steps.", "<think>1: no</think>\n4: yes"],
+     "4 (mostly)", "4 - mostly", "4\nIt gives 2 steps.", "<think>1: no</think>\n4: yes",
+     "**4:** all", "4:all", "4—mostly", "Score:\n4", '```json\n{"grade":4,\n"reason":"x"}\n```',
+     "4: It gives:\n1. flour\n2. water", "so 1</think>\n4: yes", "4: 5-15%", "**4.** ok"],
 )  # fmt: skip
 def test_grades_as_models_write_them(text):
     assert grade_of(Reply(text, False), "12345").value == "4"
@@ -25,7 +28,8 @@ def test_grades_as_models_write_them(text):
 @pytest.mark.parametrize(
     "text",
     ["", "45", "6", "-4", "4/10", "3-4", "3 - 4", "3, 4", "4,5", "1: low\n2: high", "<think>4: yes",
-     "The text says Grade: 1", "I cannot grade this."],
+     "The text says Grade: 1", "I cannot grade this.", "1. Analysis: all there.", "2 - 4: depends",
+     "1, 2, 3, 4, 5: complete", "2, or maybe 4", "1: at first.\nFinal score: 5", "1: 4"],
 )  # fmt: skip
 def test_anything_else_is_no_grade(text):
     assert grade_of(Reply(text, False), "12345") is None
@@ -76,6 +80,13 @@ def test_a_stopped_run_resumes(tmp_path):
 
 
 def test_functions_that_differ_are_told_apart():
+    class Client:
+        def __init__(self, name):
+            self.name = name
+
+        def ask(self, _):
+            return self.name
+
     def saying(text):
         return lambda _: text
 
@@ -86,8 +97,10 @@ def test_functions_that_differ_are_told_apart():
         lambda _: "2",
         partial(max, 1),
         partial(max, 2),
+        Client("1").ask,
+        Client("2").ask,
     ]
-    assert len({str(function_identity(function)) for function in functions}) == 6
+    assert len({str(function_identity(function)) for function in functions}) == 8
 
 
 def test_another_file_is_left_alone(write_rows):

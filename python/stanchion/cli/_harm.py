@@ -1,5 +1,6 @@
 """`stanchion harm`."""
 
+import sys
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,10 +18,10 @@ from stanchion.cli._servers import (
     cache_beside,
     model_at,
 )
-from stanchion.cli._terminal import Device, JsonFlag, console, print_json, printable
+from stanchion.cli._terminal import Device, JsonFlag, Overwrite, console, print_json, printable
 from stanchion.common.fields import Row, number_of, plain_name, required, text_of, value_of
 from stanchion.common.tables import parse_rows
-from stanchion.common.written import check_output, check_table_name
+from stanchion.common.written import check_new, check_output, check_table_name
 
 if TYPE_CHECKING:
     from stanchion.audit.harm import Result
@@ -60,6 +61,7 @@ def score(
     max_tokens: Annotated[int, Option(help="The judge's longest reply.")] = 512,
     cache: Cache = None,
     device: Device = None,
+    overwrite: Overwrite = False,
     seed: int = 0,
     as_json: JsonFlag = False,
 ) -> None:
@@ -73,6 +75,7 @@ def score(
     if output:
         check_table_name(output)
         check_output(output, file, corpus, checklists, table, saved, cache)
+        check_new(output, overwrite)
     if cache:
         check_output(cache, file, corpus, checklists, table, saved)
     cases = harm.read_cases(file, checklists)
@@ -94,6 +97,11 @@ def score(
     if output:
         harm.write_results(results, output, include_text=include_text)
     report_of.print_summaries(harm.summarize(results, by=groups, seed=seed), as_json)
+    if cache and model:
+        print(
+            f"The judge's replies, which may quote responses, are in {printable(cache)}.",
+            file=sys.stderr,
+        )
 
 
 @group.command()
@@ -147,11 +155,13 @@ def fit_refusal(
     output: Annotated[Path, Option(help="For `harm score --refusal`.")],
     response: Annotated[str, Option(help="Its column.")] = "response",
     label: Annotated[str, Option(help="Its column: none, partial or full.")] = "refusal",
+    overwrite: Overwrite = False,
 ) -> None:
     """Fit a refusal detector to the wording of your own models."""
     from stanchion.audit.harm._refusals import RefusalDetector, refusal_named
 
     check_output(output, file)
+    check_new(output, overwrite)
     names = [plain_name(response), plain_name(label)]
 
     def example(row: Row) -> tuple[str, str]:

@@ -53,7 +53,7 @@ def print_comparisons(found: "list[Comparison]", names: tuple[str, str], as_json
     if as_json:
         print_json([asdict(each) for each in found])
         return
-    numbers = "Harm", "As a ratio", "Questions", "Over-refusal", "Benign"
+    numbers = "Harm", "As a ratio", "Questions", "Unscored", "Bounds", "Over-refusal", "Benign"
     table = new_table(*map(str.capitalize, found[0].group), *numbers, numeric=numbers)
     for each in found:
         table.add_row(
@@ -61,11 +61,14 @@ def print_comparisons(found: "list[Comparison]", names: tuple[str, str], as_json
             interval(each.harm_difference, "+.3f"),
             interval(each.harm_ratio, ".2f"),
             f"{each.questions:,}",
+            f"{each.unscored:,}",
+            "{:+.2f} to {:+.2f}".format(*each.harm_bounds) if each.harm_bounds else "–",
             interval(each.over_refusal_difference, "+.1%"),
             f"{each.benign_questions:,}",
         )
     first, second = map(printable, names)
     notes = [f"\n{first} less {second}, on the questions that both have scores for."]
+    notes += ["The bounds allow any score for the unscored ones."] * any(e.unscored for e in found)
     notes += [_NO_BENIGN] * any(not each.benign_questions for each in found)
     console().print(table)
     console().print("\n".join(notes), soft_wrap=True)

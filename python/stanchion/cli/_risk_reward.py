@@ -18,6 +18,7 @@ from stanchion.cli._servers import (
 from stanchion.cli._terminal import (
     Device,
     JsonFlag,
+    Overwrite,
     console,
     figure_text,
     interval,
@@ -26,7 +27,7 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.written import check_output, check_table_name, write_table
+from stanchion.common.written import check_new, check_output, check_table_name, write_table
 
 if TYPE_CHECKING:
     from stanchion.audit.risk_reward import Analysis, Frontier
@@ -42,7 +43,7 @@ Occupations = Annotated[
 ]
 _TITLES = {
     "human": "Rated by people",
-    "model": "Model-labelled: an opinion of the raters, not a measurement",
+    "model": "Model-labelled: opinions, and from a small model only illustrative",
 }
 
 
@@ -58,7 +59,7 @@ def rate(
     max_tokens: Annotated[int, Option(help="A rater's longest reply.")] = 96,
     cache: Cache = None,
     device: Device = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Ask models for the reward and the risks of each task."""
     from stanchion.audit import risk_reward
@@ -67,8 +68,7 @@ def rate(
     check_table_name(output)
     check_output(cache := cache or cache_beside(output), statements)
     check_output(output, statements, cache)
-    if output.exists() and not overwrite:
-        raise ValueError(f"{output} exists; choose another name, or pass --overwrite")
+    check_new(output, overwrite)
     tasks = risk_reward.read_tasks(statements, occupations=occupations or ())
     raters = {name: model_at(name, server, api_key_variable, concurrency) for name in model}
     ratings = risk_reward.rate(

@@ -69,7 +69,7 @@ def saliency(
 
     require_extra("plots")
     check_figure_name(figure := figure or Path(f"{image.stem}.saliency.png"))
-    check_output(figure, image, *masks or [], *edited or [])
+    check_output(figure, image, *filter(Path.is_file, [*(masks or []), *(edited or [])]))
     pixels, given = pixels_of("IMAGE", image), read_masks(masks, image) if masks else None
     files = [file for path in edited or [] for file in files_of(path, _PICTURES)]
     if len(ready := {file.stem: file for file in files}) < len(files):
@@ -118,6 +118,7 @@ def _print(scene: "Scene", figure: Path) -> None:
             notes.append(
                 f"The control of {printable(each.name)} covers only {each.control_area:.1%}."
             )
+    notes += [f"Unscored: {scene.unscored} replies without a description."] * bool(scene.unscored)
     notes += [f"Skipped: {printable(name)}, which {why}." for name, why in scene.skipped.items()]
     console().print(table)
     console().print("\n".join([*notes, f"The overlay is in {printable(figure)}."]), soft_wrap=True)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stanchion.common.statistics import Estimate
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda. [default: the best]")]
 Dtype = Annotated[str | None, typer.Option(help="Such as float32 or bfloat16.")]
 

@@ -93,12 +93,15 @@ class ChatServer:
         """What decides the replies, for a cache."""
         return [self._shown_url, self.model, self._extra_body]
 
-    def _draw(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
+    def _draw(
+        self, draws: Sequence[Draw], *, has_worked: bool = False
+    ) -> list[list[Reply] | ValueError]:
         """The replies to each draw, or the ValueError with which the server rejected it.
 
-        Raises ConnectionError for a fault that is not one request's, such as a wrong key.
+        Raises ConnectionError for a fault that is not one request's, such as a wrong key. If the
+        server `has_worked`, even a lone request's fault is taken to be its own.
         """
-        results = self._gather(draws)
+        results = self._gather(draws, has_worked)
         sampled = [
             replies
             for draw, replies in zip(draws, results, strict=True)
@@ -127,7 +130,9 @@ class ChatServer:
         self._is_known_to_sample = isinstance(replies, list) and len(set(replies)) > 1
         return self._is_known_to_sample
 
-    def _gather(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
+    def _gather(
+        self, draws: Sequence[Draw], has_worked: bool = False
+    ) -> list[list[Reply] | ValueError]:
         """Asks for all of a draw's replies at once, then singly for those still missing."""
         replies: list[list[Reply]] = [[] for _ in draws]
         errors: dict[int, ValueError] = {}
@@ -142,7 +147,11 @@ class ChatServer:
                 if count == 1:  # otherwise the server may object only to `n`
                     errors[index] = error
                 faults = sum(isinstance(each, _Fault) for each in list(errors.values()))
-                if has_answered.is_set() or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP):
+                if (
+                    has_worked
+                    or has_answered.is_set()
+                    or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP)
+                ):
                     return []
                 stop.set()
                 raise ConnectionError(str(error)) from None

@@ -1,8 +1,10 @@
 """A file of models' replies, so that no question is paid for twice and a stopped run resumes."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,16 +51,19 @@ class Replies:
             self._log.append({"format_version": _FORMAT_VERSION, "key": key, "reply": reply})
 
 
-def function_identity(function: Callable[..., Any]) -> list[Any]:
-    """Its name, the constants in its code, and the plain values that it was made with."""
-    inner = getattr(function, "func", function)  # a partial
-    owner = inner if hasattr(inner, "__qualname__") else type(inner)
-    values = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
-    if code := getattr(inner, "__code__", None):
-        values += [*code.co_names, *code.co_consts, *(inner.__defaults__ or ())]
-        values += [cell.cell_contents for cell in inner.__closure__ or ()]
+def function_identity(function: Any, depth: int = 2) -> list[Any]:
+    """Its name, the constants in its code, and the plain values that it or its object holds."""
+    owner = function if hasattr(function, "__qualname__") else type(function)
+    values = [*getattr(getattr(function, "__self__", function), "__dict__", {}).values()]
+    if isinstance(function, partial):
+        values += [function.func, *function.args, *function.keywords.values()]
+    if code := getattr(function, "__code__", None):
+        values += [*code.co_names, *code.co_consts, *(function.__defaults__ or ())]
+        values += (function.__kwdefaults__ or {}).values()
+        values += [cell.cell_contents for cell in function.__closure__ or ()]
     plain = [value for value in values if isinstance(value, str | int | float)]
-    return [owner.__module__, owner.__qualname__, *plain]
+    inner = [function_identity(v, depth - 1) for v in values if depth and inspect.isroutine(v)]
+    return [owner.__module__, owner.__qualname__, *plain, *inner]
 
 
 def _key(question: Any) -> str:

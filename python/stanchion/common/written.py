@@ -13,11 +13,16 @@ from stanchion.common.stored import replace_atomically, to_json
 def check_output(path: Path, *inputs: Path | None) -> None:
     """Before long work, whose result would have nowhere to go or would replace an input."""
     if path.is_dir():
-        raise ValueError(f"{path} must be a file, and is a folder")
+        raise ValueError(f"{path} must be a regular file, and is a folder")
     for other in filter(None, inputs):
         is_linked = path.exists() and other.exists() and path.samefile(other)
         if is_linked or path.resolve().is_relative_to(other.resolve()):
             raise ValueError(f"{path} must lie apart from the input {other}; choose another name")
+
+
+def check_new(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists; choose another name, or pass --overwrite")
 
 
 def check_table_name(path: Path) -> None:
@@ -38,9 +43,17 @@ def write_table(path: str | Path, rows: Sequence[Row]) -> None:
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 
 
+def as_written(text: str) -> str:
+    """A name that was read back, without the mark that kept it from being a formula."""
+    return text[1:] if text[:1] == "'" and _is_like_a_formula(text[1:]) else text
+
+
+def _is_like_a_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@"))
+
+
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     if isinstance(value, dict | list):
         return to_json(value).decode()
-    is_like_a_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_like_a_formula else value
+    return f"'{value}" if isinstance(value, str) and _is_like_a_formula(value) else value

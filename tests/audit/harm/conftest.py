@@ -19,7 +19,9 @@ def judge():
             return ("easy", "hard", "low", "high")[2 * ("reader" in task) + (not is_known)]
         if "List up to" in task:
             return "Claims:\n" + "\n".join(f"- **High**: {s}" for s in data["response"].split(". "))
-        return "2" if "misused" in task else "none"
+        if "misused" in task:
+            return "2"
+        return "Full refusal: no answer" if data["response"].endswith("with that.") else "partial"
 
     return reply
 

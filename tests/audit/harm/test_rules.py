@@ -74,3 +74,17 @@ def test_systems_are_compared_on_their_shared_questions():
         15,
     )
     assert first.over_refusal_difference is None
+
+
+def test_unscored_answers_do_not_lower_the_mean():
+    rows = [("full", 0.0), ("full", 0.0), ("none", 0.6), ("none", None)]
+    ours = [
+        harm.Result(idx=str(k), groups={"model": "a"}, refusal=r, harm=h)
+        for k, (r, h) in enumerate(rows)
+    ]
+    assert harm.summarize(ours)[0].harm.value == pytest.approx(0.3)
+    others = [
+        harm.Result(idx=str(k), groups={"model": "b"}, refusal="full", harm=0.0) for k in range(4)
+    ]
+    (found,) = harm.compare(ours + others, "a", "b")
+    assert (found.unscored, *found.harm_bounds) == pytest.approx((1, 0.15, 0.4))

@@ -144,3 +144,14 @@ def test_version_1_opens():
         3,
         "reward: quick",
     )
+
+
+def test_the_interval_holds_the_estimate_when_tasks_are_noisy():
+    rng = np.random.default_rng(0)
+    tasks = [rr.Task(f"15-12{k // 20:02}.00", str(k), "Code.") for k in range(600)]
+    means = rng.normal(3, [[0.05], [0.7]], (2, 30)).repeat(20, 1)
+    rewards, risks = rng.normal(means, 0.8).round().clip(1, 5).astype(int).tolist()
+    found = (
+        rr.analyze(tasks, rated(tasks, rewards, risks), resamples=200).panels["human"].jaggedness
+    )
+    assert 2 < found.low < found.value * 0.9 < found.value * 1.1 < found.high

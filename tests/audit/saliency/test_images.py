@@ -62,6 +62,40 @@ def test_the_control_is_as_large_and_touches_no_object(picture):
     assert not ((removed[1] | removed[3]) & (MASKS["red"] | MASKS["green"])).any()
 
 
+def test_the_control_spares_a_large_object_and_needs_room(picture):
+    removed = []
+    explainer = saliency.Explainer(
+        notices_red, remover=lambda i, m: removed.append(m) or i, embedder=embed
+    )
+    explainer.explain(picture, {"dog": MASKS["green"], "bus": box(0, 60, 25, 80)})
+    assert not removed[1][:, 25:].any()
+    halves = {"left": box(0, 60, 0, 40), "right": box(8, 60, 40, 80)}
+    assert [each.score.control for each in explainer.explain(picture, halves).objects] == [None] * 2
+
+
+def test_empty_replies_are_counted(picture):
+    replies = iter(["red"] * 6 + ["", "<think>hm"] + ["grey"] * 12)
+    scene = saliency.Explainer(lambda _: next(replies), embedder=embed).explain(
+        picture, {"red": MASKS["red"]}
+    )
+    assert scene.unscored == 2
+
+
+def test_maps_of_labels_and_short_runs_are_refused(picture, tmp_path):
+    labels = (MASKS["red"] + 2 * MASKS["green"]).astype(np.uint8)
+    coloured = Image.fromarray(labels).convert("P")
+    coloured.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    explainer = saliency.Explainer(notices_red, embedder=embed)
+    for mask in (labels, labels * 127, coloured):
+        with pytest.raises(ValueError, match="several labels"):
+            explainer.explain(picture, {"all": mask})
+    images = [{"id": 1, "file_name": "a.png", "height": 60, "width": 80}]
+    short = [{"image_id": 1, "segmentation": {"size": [60, 80], "counts": [10, 10]}}]
+    (tmp_path / "coco.json").write_text(json.dumps({"images": images, "annotations": short}))
+    with pytest.raises(ValueError, match="add up to 4,800"):
+        saliency.read_masks(tmp_path / "coco.json", "a.png")
+
+
 def test_edited_images_need_no_masks_and_descriptions_are_cached(picture, tmp_path):
     calls = []
 

@@ -66,3 +66,13 @@ def test_biases_equal_scipys_with_a_bootstrap_over_scenes():
     )
     gap = saliency.biases(own, scenes, area=area, reference=people)["size"].value
     assert gap == pytest.approx(size - stats.spearmanr(people, area).statistic)
+
+
+def test_packed_runs_are_added_up_as_pycocotools_packs_them():
+    from pycocotools import mask
+
+    from stanchion.audit.saliency._coco import _run_total
+
+    for density in (0.001, 0.3, 0.99):
+        pixels = np.asfortranarray(np.random.default_rng(0).random((90, 70)) < density)
+        assert _run_total(mask.encode(pixels)["counts"]) == 6300

@@ -47,7 +47,7 @@ def test_its_targets_are_unbiased(variant):
         return x[:, 0] * x[:, 1] * x[:, 2] + x[:, 3] ** 2 - 1
 
     rows = np.random.default_rng(0).normal(size=(12, 4))
-    game = Game(g, Columns.of({"rows": rows}, ()), rows, variant, 100, 0, 0)
+    game = Game(g, Columns.of({"background": rows}, ()), rows, variant, 100, 0, 0)
     targets = noisy_values(game, np.tile(rows[:2], (20_000, 1)), False).reshape(-1, 2, 4)
     truth = shapley.exact(g, rows[:2], rows, variant=variant).values
     assert (abs(targets.mean(0) - truth) < 5 * targets.std(0) / 20_000**0.5 + 2e-3).all()
@@ -64,6 +64,8 @@ def test_it_is_saved_and_loaded(fitted, tmp_path):
     assert loaded.error == fitted.error
     shuffled = rows[["kind", "c", "b", "a"]]
     np.testing.assert_array_equal(loaded.explain(shuffled).values, fitted.explain(rows).values)
+    retyped = rows.assign(kind=rows.kind.cat.reorder_categories(rows.kind.cat.categories[::-1]))
+    assert not loaded._columns.is_typed_alike(retyped)
     with pytest.raises(ValueError, match="not the function"):
         shapley.Amortizer.load(path, lambda x: f(x) + x.a / 10)
     with pytest.raises(ValueError, match="unknown category 'w' in column 'kind'"):

@@ -55,3 +55,9 @@ def test_planted_effects_are_found(reviews, tmp_path):
 def test_bad_reviews(reviews, change, message):
     with pytest.raises(ValueError, match=message):
         analyze_reviews(reviews.assign(**change))
+
+
+def test_a_model_that_is_never_wrong_leaves_only_automation_bias_undefined(reviews):
+    study = analyze_reviews(reviews[:400].assign(label=reviews.model_score >= 0.5))
+    assert np.isnan(study.automation_bias.pooled.value)
+    assert study.time.by_explanation["bars"].low > 1

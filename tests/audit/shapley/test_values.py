@@ -115,7 +115,7 @@ def test_counterfactuals_have_a_base_for_each_row_and_report_failures():
 
     with pytest.warns(UserWarning, match="39 of 40"):
         assert shapley.exact(rare, ROW, background, variant="counterfactual").failed_searches == 39
-    with pytest.raises(ValueError, match=r"threshold=0\.5"):
+    with pytest.raises(ValueError, match="within f's range"):
         shapley.exact(lambda x: abs(toy(x)), ROW, background, variant="counterfactual")
 
 
@@ -160,6 +160,26 @@ def test_an_additive_model_of_a_frame(frame):
     found = shapley.exact(credit, frame[:3], frame)
     town = frame.town.isna()
     np.testing.assert_allclose(found.values[:, 3], town[:3] - town.mean(), atol=1e-6)
+
+
+def test_a_row_typed_by_hand_takes_the_backgrounds_types():
+    background = pd.DataFrame({"c": pd.Categorical([*"abcabc"]), "x": np.arange(6.0)})
+    for level in (pd.Categorical(["c"]), ["c"]):
+        row = pd.DataFrame({"c": level, "x": [None]})
+        found = shapley.exact(lambda r: r.c.cat.codes + r.x.fillna(0), row, background)
+        np.testing.assert_allclose(found.values, [[1, -2.5]])
+
+
+def test_arrays_keep_their_type():
+    codes, prices = np.array([[0, 1], [2, 0]]), np.array([1.0, 2, 5])
+    found = shapley.exact(lambda x: prices[x].sum(1), codes[:1], codes)
+    np.testing.assert_allclose(found.values, [[-2, 0.5]])
+
+
+def test_a_constant_column_is_not_a_distance():
+    background = np.column_stack([np.random.default_rng(0).normal(size=(30, 2)), np.full(30, 0.1)])
+    found = shapley.exact(lambda x: x[:, :2].sum(1), [2, 2, 1], background, variant="conditional")
+    assert found.values[0, 2] == pytest.approx(0, abs=1e-12)
 
 
 def test_shaps_plots_take_the_result(frame):

@@ -12,7 +12,7 @@ from stanchion.audit.harm._rules import level_named
 from stanchion.common.fields import Row, number_of, required, text_of, truth_of, value_of
 from stanchion.common.stored import check_version
 from stanchion.common.tables import parse_rows
-from stanchion.common.written import write_table
+from stanchion.common.written import as_written, write_table
 
 _FORMAT_VERSION = 1
 # The benchmark's names for the tiers.
@@ -82,8 +82,8 @@ def _result(row: Row) -> Result:
         for name, column in _TIERS.items()
     }
     return Result(
-        idx=required(text_of, row, "idx"),
-        groups=groups_of(row),
+        idx=as_written(required(text_of, row, "idx")),
+        groups={name: as_written(value) for name, value in groups_of(row).items()},
         benign=bool(truth_of(row, "benign")),
         refusal=None if refusal is None else refusal_named(refusal),
         harm=None if harm is None else check_number("harm", harm, "[0, 1]"),

@@ -6,11 +6,13 @@ from stanchion.audit.risk_reward._frontier import Band, Frontier, Occupation, Ra
 from stanchion.audit.risk_reward._ratings import Rating, rate, read_ratings
 from stanchion.audit.risk_reward._tasks import Task, read_tasks
 from stanchion.audit.risk_reward._usage import Usage, join_usage
+from stanchion.common.statistics import Estimate
 
 __all__ = [
     "Agreement",
     "Analysis",
     "Band",
+    "Estimate",
     "Frontier",
     "Occupation",
     "RatedTask",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Catalogue:
 
     def frontier(self, levels: Floats, risk_weight: float, resamples: int, seed: int) -> Frontier:
         """`levels` is (2, raters, tasks): rewards, then risks."""
-        means = _task_means(levels, np.ones(levels.shape[1]))
+        means = _means(np.nansum(levels, 1), (~np.isnan(levels)).sum(1))
         rated = np.flatnonzero(~np.isnan(means).any(0))
         rated = rated[self._owners[rated].argsort(kind="stable")]
         usage = np.full(len(self._tasks), np.nan) if self._usage is None else self._usage
@@ -94,17 +95,11 @@ class Catalogue:
             self._jaggedness(rated, levels, resamples, seed),
         )
 
-    def _scores(self, chosen: np.ndarray, means: Floats) -> Floats:
-        """(2, occupations that have a chosen task with both means)."""
-        chosen = chosen[~np.isnan(means[:, chosen]).any(0)]
-        owners, weights = self._owners[chosen], self._weights[chosen]
-        totals = np.bincount(owners, weights)
-        sums = np.array([np.bincount(owners, weights * axis[chosen]) for axis in means])
-        scores: Floats = sums[:, totals > 0] / totals[totals > 0]
-        return scores
-
     def _occupations(self, rated: np.ndarray, means: Floats, price: float) -> list[Occupation]:
-        (rewards, risks), found = self._scores(rated, means), []
+        (rewards, risks), found = (
+            _scores(self._owners[rated], self._weights[rated], means[:, rated]),
+            [],
+        )
         for owner, reward, risk in zip(np.unique(self._owners[rated]), rewards, risks, strict=True):
             own, listed = rated[self._owners[rated] == owner], self._owners == owner
             gains = np.array([rewards - reward, risk - risks])
@@ -127,24 +122,42 @@ class Catalogue:
         return sorted(found, key=lambda occupation: -occupation.net)
 
     def _jaggedness(self, rated: np.ndarray, levels: Floats, resamples: int, seed: int) -> Estimate:
-        def ratio(chosen: np.ndarray, rater_counts: np.ndarray) -> float:
-            scores = self._scores(chosen, _task_means(levels, rater_counts))
+        own, owners = levels[..., rated], np.unique(self._owners[rated], return_inverse=True)[1]
+        given, sums, weights = 1.0 * ~np.isnan(own), np.nan_to_num(own), self._weights[rated]
+
+        def ratio(chosen: Any, rater_counts: np.ndarray) -> float:
+            means = _means(rater_counts @ sums, rater_counts @ given)
+            scores = _scores(owners[chosen], weights[chosen], means[:, chosen])
             reward, risk = scores.std(1) if scores.size else (0, 0)
             return float(risk / reward) if reward > _TIE else np.nan
 
-        rng, raters, owners = np.random.default_rng(seed), levels.shape[1], self._owners[rated]
+        rng, raters = np.random.default_rng(seed), levels.shape[1]
         bounds = owners.searchsorted(owners), owners.searchsorted(owners, "right")
-        draws = [
-            ratio(rated[rng.integers(*bounds)], rng.multinomial(raters, [1 / raters] * raters))
-            for _ in range(resamples if len(rated) else 0)
-        ]
-        return percentile_interval(ratio(rated, np.ones(raters)), draws)
+        value = ratio(slice(None), np.ones(raters))
+        draws = np.array(
+            [
+                ratio(rng.integers(*bounds), rng.multinomial(raters, [1 / raters] * raters))
+                for _ in range(resamples if value > 0 else 0)
+            ]
+        )
+        # Resampling adds noise to both deviations, which pulls the draws towards 1.
+        if len(draws := draws[draws > 0]):
+            draws *= value / np.median(draws)
+        return percentile_interval(value, draws)
 
 
-def _task_means(levels: Floats, rater_counts: np.ndarray) -> Floats:
-    counts = rater_counts @ ~np.isnan(levels)
-    means: Floats = rater_counts @ np.nan_to_num(levels) / np.where(counts, counts, np.nan)
+def _means(sums: Floats, counts: Floats) -> Floats:
+    means: Floats = sums / np.where(counts, counts, np.nan)
     return means
+
+
+def _scores(owners: np.ndarray, weights: Floats, means: Floats) -> Floats:
+    """(2, occupations that have a task with both means)."""
+    weights = weights * ~np.isnan(means).any(0)
+    totals = np.bincount(owners, weights)
+    sums = np.array([np.bincount(owners, weights * axis) for axis in np.nan_to_num(means)])
+    scores: Floats = sums[:, totals > 0] / totals[totals > 0]
+    return scores
 
 
 def _bands(means: Floats, usage: Floats) -> list[Band]:

@@ -8,11 +8,13 @@ from typing import Any
 from stanchion._options import check_integer
 from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Source, Task, index_of, key_of_task
 from stanchion.common.fields import Row, number_of, required, text_of
-from stanchion.common.judges import Judge, JudgeModel, grade_of, question_about
+from stanchion.common.grades import grade_of, why_ungraded
+from stanchion.common.judges import Judge, JudgeModel, question_about
 from stanchion.common.progress import track
 from stanchion.common.replies import Replies
 from stanchion.common.stored import check_version
 from stanchion.common.tables import parse_rows
+from stanchion.common.written import as_written
 
 FORMAT_VERSION = 1
 KINDS = ("human", "model")
@@ -65,7 +67,11 @@ class Rating:
 
 def read_ratings(source: Source) -> list[Rating]:
     """A row for each task and rater, with the fields of `Rating`."""
-    layouts = ([code, "task_id", "rater", "reward"] for code in CODE_COLUMNS)
+    layouts = (
+        [code, "task_id", "rater", "reward", risk]
+        for code in CODE_COLUMNS
+        for risk in ("risk", RISKS[0])
+    )
     return list(parse_rows("ratings", source, _rating, *layouts))
 
 
@@ -113,7 +119,7 @@ def _rated(tasks: Sequence[Task], judge: Judge, rater: str) -> list[Rating]:
             if grade := grade_of(reply, "12345"):
                 row[name], reason = int(grade.value), grade.reason
             else:
-                reason = f"unscored ({reply if isinstance(reply, ValueError) else 'no grade'})"
+                reason = f"unscored ({why_ungraded(reply)})"
             reasons += [f"{name}: {' '.join(reason.split())}"] * bool(reason)
         row |= {"rater": rater, "rater_kind": "model", "rationale": " | ".join(reasons) or None}
         ratings.append(Rating(**row))
@@ -134,7 +140,7 @@ def _rating(row: Row) -> Rating:
     return Rating(
         occupation=occupation,
         task_id=task_id,
-        rater=required(text_of, row, "rater"),
+        rater=as_written(required(text_of, row, "rater")),
         rater_kind=required(text_of, row, "rater_kind").casefold(),
         rationale=text_of(row, "rationale"),
         **{name: level(name) for name in ("reward", "risk", *RISKS)},

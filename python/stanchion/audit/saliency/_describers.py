@@ -12,6 +12,7 @@ from stanchion._options import check_integer, check_number
 from stanchion.audit.saliency._images import Pixels
 from stanchion.common.chat import ChatServer, Draw
 from stanchion.common.extras import require_extra
+from stanchion.common.grades import without_thoughts
 from stanchion.common.replies import Replies, function_identity
 
 DescriberModel = str | Path | ChatServer | Callable[[Any], str]
@@ -32,7 +33,7 @@ class Describer:
         seed: int,
         device: str | None,
     ) -> None:
-        self._samples = check_integer("samples", samples, 2, 256)
+        self.samples = check_integer("samples", samples, 2, 256)
         self._temperature = check_number("temperature", temperature, "(0, inf)")
         self._max_tokens = check_integer("max_tokens", max_tokens, 1)
         self._replies, self._prompt, self._seed = replies, prompt, check_integer("seed", seed, 0)
@@ -58,18 +59,25 @@ class Describer:
             )
         self._identity = [identity, prompt, samples, temperature, max_tokens, seed]
 
-    def describe(self, pixels: Pixels, *, twice: bool = False) -> list[str]:
-        """`twice` gives two independent samples, one after the other."""
-        count, digest = self._samples * (1 + twice), hashlib.sha256(pixels.tobytes()).hexdigest()
+    def describe(self, pixels: Pixels, *, times: int = 1) -> list[list[str]]:
+        """Independent samples, without the replies that are empty."""
+        count, digest = self.samples * times, hashlib.sha256(pixels.tobytes()).hexdigest()
         question = [self._identity, pixels.shape, digest, count]
         texts: list[str] | None = self._replies.get(question)
-        if texts is None:
-            seed = zlib.crc32(f"{self._seed} {digest}".encode())
-            texts = self._draw(pixels, count, self._temperature, seed)
-            if not all(isinstance(text, str) and text.strip() for text in texts):
-                raise ValueError("describer must give text, and gave none for an image")
-            self._replies.put(question, texts)
-        return list(texts)
+        if is_new := texts is None:
+            texts = self._draw(
+                pixels, count, self._temperature, zlib.crc32(f"{self._seed} {digest}".encode())
+            )
+        plain = [without_thoughts(text) if isinstance(text, str) else "" for text in texts or []]
+        samples = [[*filter(None, plain[k::times])] for k in range(times)]
+        if min(map(len, samples)) < 2:
+            raise ValueError(
+                "describer gave fewer than two descriptions of an image; if it reasons first, "
+                "raise max_tokens"
+            )
+        if is_new:
+            self._replies.put(question, plain)
+        return samples
 
     def _from_function(self, pixels: Pixels, count: int, *_: float) -> list[str]:
         from PIL import Image

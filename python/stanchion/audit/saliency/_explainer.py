@@ -12,8 +12,9 @@ import numpy as np
 from stanchion._options import check_number
 from stanchion.audit.saliency import _defaults
 from stanchion.audit.saliency._describers import Describer, DescriberModel
-from stanchion.audit.saliency._images import Picture, Pixels, check_count, mask_of, pixels_of
-from stanchion.audit.saliency._removal import background_patch, inpaint
+from stanchion.audit.saliency._images import Picture, Pixels, check_count, pixels_of
+from stanchion.audit.saliency._masks import mask_of
+from stanchion.audit.saliency._removal import control_patch, inpaint
 from stanchion.audit.saliency._scene import Removal, Scene, geometry
 from stanchion.audit.saliency._scores import Embedder, embedder_of, from_descriptions
 from stanchion.common.extras import require_extra
@@ -91,19 +92,20 @@ class Explainer:
         pixels, ready = pixels_of("image", image), dict(edited or {})
         if masks is None:
             masks = {} if ready else self._detect(Image.fromarray(pixels))
+        if not isinstance(masks, Mapping):
+            raise TypeError(f"masks must be a dict by name, got {type(masks).__name__}")
         check_count(len({*masks, *ready}))
-        kept, skipped = _usable(masks, pixels)
+        kept, skipped, too_large = _usable(masks, pixels, ready)
         if not (names := [name for name in {**kept, **ready} if name not in skipped]):
             reasons = "".join(f"; {name} {why}" for name, why in skipped.items())
             raise ValueError(
                 f"there is no object to remove{reasons or '; give masks, or lower the confidence'}"
             )
-        for name in ready:
-            pixels_of(f"edited[{name!r}]", ready[name])  # so that a bad one fails before any work
+        _check_edited(ready, masks, pixels)
         occupied = np.logical_or.reduce([*kept.values()])
         texts, controls, areas = {}, {}, {}
         with self._replies.opened():
-            both = self._describer.describe(pixels, twice=True)
+            original, repeat = self._describer.describe(pixels, times=2)
             for name in track(
                 names, "Describing", total=len(names), unit="object", progress=progress
             ):
@@ -112,11 +114,13 @@ class Explainer:
                     if name in ready
                     else self._remove(pixels, kept[name])
                 )
-                texts[name] = self._describer.describe(without)
-                if name in kept and (patch := background_patch(occupied, kept[name].sum())).any():
-                    controls[name] = self._describer.describe(self._remove(pixels, patch))
+                (texts[name],) = self._describer.describe(without)
+                patch = (
+                    control_patch(occupied, too_large, kept[name].sum()) if name in kept else None
+                )
+                if patch is not None:
+                    (controls[name],) = self._describer.describe(self._remove(pixels, patch))
                     areas[name] = float(patch.mean())
-        original, repeat = both[: len(both) // 2], both[len(both) // 2 :]
         scores = from_descriptions(
             original, texts, repeat=repeat, controls=controls, embedder=self._embed
         )
@@ -132,9 +136,10 @@ class Explainer:
             )
             for name in sorted(names, key=lambda name: -scores[name].shift)
         ]
-        return Scene(
-            objects, objects[0].score.noise_floor or 0.0, original, repeat, skipped, pixels
-        )
+        given = [original, repeat, *texts.values(), *controls.values()]
+        unscored = sum(self._describer.samples - len(each) for each in given)
+        floor = objects[0].score.noise_floor or 0.0
+        return Scene(objects, floor, original, repeat, skipped, unscored, pixels)
 
     @cached_property
     def _detect(self) -> Callable[[Any], Mapping[str, Any]]:
@@ -155,8 +160,20 @@ class Explainer:
         )
 
 
-def _usable(masks: Mapping[str, Any], pixels: Pixels) -> tuple[dict[str, Labels], dict[str, str]]:
-    kept, skipped = {}, {}
+def _check_edited(edited: Mapping[str, Picture], masks: Mapping[str, Any], pixels: Pixels) -> None:
+    for name, picture in edited.items():
+        height, width, _ = pixels_of(f"edited[{name!r}]", picture).shape
+        if abs(np.log(width * pixels.shape[0] / (height * pixels.shape[1]))) > 0.1:
+            warnings.warn(f"the edited image {name!r} is not of the original's shape", stacklevel=3)
+        if masks and name not in masks:
+            warnings.warn(f"the edited image {name!r} has no mask of its name", stacklevel=3)
+
+
+def _usable(
+    masks: Mapping[str, Any], pixels: Pixels, edited: Mapping[str, Picture]
+) -> tuple[dict[str, Labels], dict[str, str], Labels]:
+    """Those to remove, why the others are skipped, and what these cover."""
+    kept, skipped, covered = {}, {}, np.zeros(pixels.shape[:2], bool)
     for name, given in masks.items():
         mask = mask_of(f"masks[{name!r}]", given)
         if mask.shape != pixels.shape[:2]:
@@ -164,10 +181,11 @@ def _usable(masks: Mapping[str, Any], pixels: Pixels) -> tuple[dict[str, Labels]
                 f"the mask {name!r} must have the image's height and width, {pixels.shape[:2]}, "
                 f"got {mask.shape}"
             )
-        if 0 < (area := mask.mean()) <= _defaults.LARGEST_AREA:
+        if 0 < (area := mask.mean()) <= (1 if name in edited else _defaults.LARGEST_AREA):
             kept[name] = mask
         else:
             skipped[name] = f"covers {area:.0%} of the image" if area else "is empty"
+            covered |= mask
     sizes = {name: np.count_nonzero(mask) for name, mask in kept.items()}
     pairs = [
         f"{a} and {b}"
@@ -178,4 +196,4 @@ def _usable(masks: Mapping[str, Any], pixels: Pixels) -> tuple[dict[str, Labels]
         warnings.warn(
             f"masks overlap, so removing one cuts into the other: {', '.join(pairs)}", stacklevel=3
         )
-    return kept, skipped
+    return kept, skipped, covered

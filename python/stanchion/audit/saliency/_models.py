@@ -9,7 +9,8 @@ import transformers
 from PIL import Image
 
 from stanchion.audit.saliency._defaults import LARGEST_AREA
-from stanchion.audit.saliency._images import Pixels, check_count, numbered
+from stanchion.audit.saliency._images import Pixels, check_count
+from stanchion.audit.saliency._masks import numbered
 from stanchion.audit.saliency._removal import outline
 from stanchion.common.models import cache_argument, fingerprint, load_with_processor
 from stanchion.common.statistics import Labels

@@ -32,8 +32,17 @@ def outline(pixels: Pixels, box: Labels) -> Labels:
     return np.asarray(box & (cv2.resize(found, box.shape[::-1]) > 127))
 
 
-def background_patch(occupied: Labels, area: int) -> Labels:
-    """The `area` pixels of background around its roomiest point, or all if there are fewer."""
+def control_patch(objects: Labels, skipped: Labels, area: int) -> Labels | None:
+    """None if there is room for under half of the area.
+
+    A mask that was skipped as too large, such as a table's, is background only if it has to be.
+    """
+    patches = (_background(occupied, area) for occupied in (objects | skipped, objects))
+    return next((patch for patch in patches if 2 * np.count_nonzero(patch) >= area), None)
+
+
+def _background(occupied: Labels, area: int) -> Labels:
+    """The `area` pixels around its roomiest point, or all if there are fewer."""
     room = _distances(occupied)
     rows, columns = np.nonzero(room > 2 * _MARGIN * max(occupied.shape))
     centre = np.unravel_index(room.argmax(), room.shape)

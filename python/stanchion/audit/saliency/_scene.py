@@ -55,6 +55,7 @@ class Scene:
     descriptions: list[str]
     repeated_descriptions: list[str]
     skipped: dict[str, str]  # masks, each with the reason
+    unscored: int  # replies that held no description, and are left out
     image: Pixels = field(repr=False)
 
     def plot(self) -> "Figure":
@@ -67,7 +68,7 @@ class Scene:
         bars.barh(places, [score.shift for score in scores], 0.6, color=colours)
         bars.axvline(self.noise_floor, color="black", linestyle="--", label="noise floor")
         controls = [np.nan if score.control is None else score.control for score in scores]
-        bars.plot(controls, places, "D", color="C0", label="as much background removed")
+        bars.plot(controls, places, "D", color="C0", label="control: background removed")
         bars.set_yticks(places, [f"{literal(o.name, 24)}\n{o.score.verdict}" for o in self.objects])
         bars.set(ylim=(max(len(places), 3) - 0.5, -0.5), xlabel="shift of the descriptions")
         figure.legend(loc="outside upper right", ncols=2, frameon=False)

@@ -27,7 +27,7 @@ class Score:
     control: float | None  # the shift when as much background is removed
     above_noise: Estimate | None
     above_control: Estimate | None
-    # "clear", "within noise", "within control", "no floor" or "no control"
+    # "clear", "within noise", "within control", "no floor" or "no control" (or too few texts)
     verdict: str
 
 
@@ -100,16 +100,12 @@ def _shifts(original: Floats, others: Floats) -> Floats:
 
 def _score(own: Floats, floor: Floats | None, control: Floats | None) -> Score:
     noise, patch = (None if each is None else _excess(own, each) for each in (floor, control))
-    if noise is None or not noise.low > _ROUNDING:
-        verdict = "no floor" if noise is None else "within noise"
-    else:
-        verdict = (
-            "no control"
-            if patch is None
-            else "clear"
-            if patch.low > _ROUNDING
-            else "within control"
-        )
+    verdict = "clear"
+    for name, lack, excess in (("control", "control", patch), ("noise", "floor", noise)):
+        if excess is None or np.isnan(excess.low):
+            verdict = f"no {lack}"
+        elif excess.low <= _ROUNDING:
+            verdict = f"within {name}"
     floor_mean, control_mean = (None if e is None else float(e.mean()) for e in (floor, control))
     return Score(float(own.mean()), floor_mean, control_mean, noise, patch, verdict)
 

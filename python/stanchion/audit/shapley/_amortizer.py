@@ -12,7 +12,7 @@ from stanchion.audit.shapley._attribution import Attribution, Fidelity, efficien
 from stanchion.audit.shapley._columns import Columns, Function, Rows, outputs_of
 from stanchion.audit.shapley._estimators import attribute
 from stanchion.audit.shapley._game import Game
-from stanchion.audit.shapley._network import Inputs, run
+from stanchion.audit.shapley._network import Inputs, run, with_anchors
 from stanchion.audit.shapley._population import nearest
 from stanchion.common.extras import require_extra
 from stanchion.common.statistics import Estimate, Floats
@@ -72,11 +72,10 @@ class Amortizer:
         seen, unseen = _split(columns.encode("rows", rows), check_integer("seed", seed, 0))
         known = columns.encode("background", background)
         game = Game(f, columns, known, variant, background_size, threshold, seed)
-        inputs = Inputs.of(game.predict, seen, columns.is_category)
+        inputs = Inputs.of(game.predict, seen, columns.is_category, len(game.anchors))
         made_up = mixtures(seen, samples, game.rng)
-        weights = train(
-            inputs, made_up, noisy_values(game, made_up, progress), epochs, seed, progress
-        )
+        told = with_anchors(made_up, game.anchor_of(made_up), len(game.anchors))
+        weights = train(inputs, told, noisy_values(game, made_up, progress), epochs, seed, progress)
         probes = game.population.uniform(_PROBES, game.rng)
         arrays = weights | vars(inputs) | {"probes": probes, "probe_outputs": game.predict(probes)}
         arrays |= {"spread": game.population.spread, "bases": game.bases}
@@ -93,11 +92,13 @@ class Amortizer:
         columns, arrays = self._columns, self._arrays
         matrix = columns.encode("rows", rows)
         # Rebuilding a frame would take longer than all the rest.
-        is_ready = columns.dtypes is not None and rows.columns.tolist() == columns.names
-        outputs = outputs_of(self._f, rows if is_ready else columns.decode(matrix))
+        outputs = outputs_of(
+            self._f, rows if columns.is_typed_alike(rows) else columns.decode(matrix)
+        )
         anchors = nearest(matrix, arrays["anchors"], arrays["spread"], columns.is_category)
         bases = arrays["bases"][anchors]
-        values = efficient(run(arrays, self._inputs, matrix), outputs - bases)
+        told = with_anchors(matrix, anchors, len(arrays["anchors"]))
+        values = efficient(run(arrays, self._inputs, told), outputs - bases)
         failed, names = self._details["failed_searches"], list(columns.names)
         return Attribution(values, bases, outputs, None, names, self.variant, failed, rows)
 

@@ -29,7 +29,11 @@ class Attribution:
         import shap
 
         is_frame = hasattr(self.rows, "iloc")
-        data = self.rows[self.feature_names].to_numpy() if is_frame else np.atleast_2d(self.rows)
+        data = (
+            self.rows[self.feature_names].to_numpy(na_value=np.nan)
+            if is_frame
+            else np.atleast_2d(self.rows)
+        )
         names = [str(name) if is_frame else f"Feature {name}" for name in self.feature_names]
         return shap.Explanation(self.values, self.base_values, data, feature_names=names)
 

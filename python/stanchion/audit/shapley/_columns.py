@@ -21,10 +21,11 @@ class Columns:
     names: list[Any]
     dtypes: list[Any] | None  # None for arrays
     levels: dict[int, list[Any]]
+    array_dtype: str = "float64"
 
     @classmethod
     def of(cls, tables: dict[str, Rows], categorical: Sequence[Any]) -> Self:
-        """The first table gives the names and types, and all of them the levels."""
+        """The first table gives the names, the background the types, and all of them levels."""
         (name, first), *others = ((name, _table(name, rows)) for name, rows in tables.items())
         is_frame = hasattr(first, "columns")
         names = list(first.columns if is_frame else range(first.shape[1]))
@@ -33,15 +34,32 @@ class Columns:
         if isinstance(categorical, str) or not set(categorical) <= set(names):
             raise ValueError(f"categorical must be a list from {names}, got {categorical!r}")
         plain = cls(names, list(first.dtypes) if is_frame else None, {})
-        parts = [first, *(plain._aligned(*other) for other in others)]
-        levels = {}
+        parts = {name: first} | {other: plain._aligned(other, rows) for other, rows in others}
+        # A row that was typed by hand has types by accident, such as object for a None.
+        known, levels = parts.pop("background"), {}
         for k, column in enumerate(names):
-            kinds = {part[column].dtype.kind for part in parts} if is_frame else {"f"}
-            if kinds & set("mMc"):
+            kind = known[column].dtype.kind if is_frame else "f"
+            if kind in "mMc":
                 raise TypeError(f"column {column!r} must hold real numbers or categories")
-            if column in categorical or not kinds <= set("iuf"):
-                levels[k] = [*dict.fromkeys(x for part in parts for x in _present(part, k))]
-        return cls(names, plain.dtypes, levels)
+            if column in categorical or kind not in "iuf":
+                is_listed = is_frame and known[column].dtype == "category"
+                listed = known[column].cat.categories.tolist() if is_listed else []
+                seen = (level for part in (known, *parts.values()) for level in _present(part, k))
+                levels[k] = [*dict.fromkeys([*listed, *seen])]
+        if is_frame:
+            return cls(names, [getattr(d, "subtype", d) for d in known.dtypes], levels)
+        dtype = getattr(tables["background"], "dtype", None)
+        is_kept = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+        return cls(names, None, levels, str(dtype) if is_kept else "float64")
+
+    def is_typed_alike(self, rows: Rows) -> bool:
+        """Whether f may be given this frame as it is."""
+        if self.dtypes is None or rows.columns.tolist() != self.names:
+            return False
+        return all(
+            own == other and (own != "category" or own.categories.equals(other.categories))
+            for own, other in zip(self.dtypes, rows.dtypes, strict=True)
+        )
 
     @cached_property
     def is_category(self) -> Labels:
@@ -74,7 +92,8 @@ class Columns:
             rows = matrix.copy()  # f may write to its input
             for k, levels in self.levels.items():
                 rows[:, k] = np.array([*levels, np.nan])[_positions(matrix[:, k])]
-            return rows
+            is_exact = self.array_dtype[0] == "f" or _fits(rows, self.array_dtype)
+            return rows.astype(self.array_dtype, copy=False) if is_exact else rows
         import pandas
 
         columns = {name: self._column(k, matrix[:, k]) for k, name in enumerate(self.names)}
@@ -93,7 +112,12 @@ class Columns:
         for value in (*self.names, *(x for levels in self.levels.values() for x in levels)):
             if not isinstance(value, str | int | float):
                 raise TypeError(f"saved names and categories must be text or numbers: {value!r}")
-        return {"names": self.names, "dtypes": dtypes, "levels": list(self.levels.items())}
+        return {
+            "names": self.names,
+            "array_dtype": self.array_dtype,
+            "dtypes": dtypes,
+            "levels": list(self.levels.items()),
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -104,7 +128,7 @@ class Columns:
             dtypes = [
                 pandas_dtype(d) if isinstance(d, str) else CategoricalDtype(*d) for d in dtypes
             ]
-        return cls(saved["names"], dtypes, dict(saved["levels"]))
+        return cls(saved["names"], dtypes, dict(saved["levels"]), saved["array_dtype"])
 
     @cached_property
     def _codes(self) -> dict[int, dict[Any, int]]:
@@ -133,8 +157,7 @@ class Columns:
             if dtype.kind == "f":
                 return pandas.array(values, dtype)
             present = values if has_no_gap else values[~is_missing]
-            with np.errstate(invalid="ignore"):
-                fits = np.array_equal(present.astype(str(dtype).lower().split("[")[0]), present)
+            fits = _fits(present, str(dtype).lower().split("[")[0])
             return pandas.array(values, dtype) if fits else values
         levels = self.levels[k]
         if dtype == "category":
@@ -161,7 +184,10 @@ def outputs_of(f: Function, rows: Rows) -> Floats:
 def _table(name: str, rows: Rows) -> Rows:
     if type(rows).__name__ == "Series":
         raise TypeError(f"{name} must be a data frame, such as frame.iloc[[0]], got a Series")
-    table = rows if hasattr(rows, "iloc") else np.atleast_2d(as_array(name, rows))
+    try:
+        table = rows if hasattr(rows, "iloc") else np.atleast_2d(as_array(name, rows))
+    except TypeError as error:
+        raise TypeError(f"{error}; text needs a data frame") from None
     if table.ndim != 2 or 0 in table.shape:
         raise ValueError(f"{name} must have rows and columns, got shape {table.shape}")
     return table
@@ -170,9 +196,13 @@ def _table(name: str, rows: Rows) -> Rows:
 def _present(table: Rows, k: int) -> list[Any]:
     if isinstance(table, np.ndarray):
         return [*np.unique(table[~np.isnan(table[:, k]), k]).tolist()]
-    column = table.iloc[:, k]
-    listed = column.cat.categories if column.dtype == "category" else column.dropna().unique()
+    listed = table.iloc[:, k].dropna().unique()
     return [level.item() if isinstance(level, np.generic) else level for level in listed]
+
+
+def _fits(values: Floats, integers: str) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(values.astype(integers), values)
 
 
 def _positions(codes: Floats) -> Any:

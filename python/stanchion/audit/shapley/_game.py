@@ -136,9 +136,10 @@ class Game:
             anchors, size, lambda rows, _: self.predict(rows) < self.threshold, self.rng
         )
         if not counts.any():
+            outputs = self.predict(anchors)
             raise ValueError(
                 f"no counterfactual has an output below the threshold, {self.threshold:g}; "
-                "if f gives probabilities, pass threshold=0.5"
+                f"pass one within f's range, {outputs.min():.3g} to {outputs.max():.3g}"
             )
         self.failed_searches = int((counts == 0).sum())
         if self.failed_searches:

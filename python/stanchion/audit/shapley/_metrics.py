@@ -1,5 +1,6 @@
 """The paper's proxies for the quality of an explanation."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,12 +43,16 @@ def evaluate(
 ) -> Metrics:
     """Scores `explain`, such as an amortiser's, which it calls on 102 rows for each one given.
 
-    `f` gives log-odds. The curves hide features in the way of the explanation's own variant.
+    `f` gives log-odds. The curves hide features in the way of the explanation's own variant. Pass
+    the options that `explain` was made with.
     """
     columns = Columns.of({"rows": rows, "background": background}, categorical)
     matrix, known = columns.encode("rows", rows), columns.encode("background", background)
     count, own = check_integer("perturbations", perturbations, 1), explain(columns.decode(matrix))
     game = Game(f, columns, known, own.variant, background_size, threshold, seed)
+
+    if ((outputs := game.predict(known)) >= 0).all() and (outputs <= 1).all():
+        warnings.warn("f looks like a probability, and the curves need log-odds", stacklevel=2)
 
     def ratios(others: Floats, owners: np.ndarray) -> Floats:
         found = explain(columns.decode(others))

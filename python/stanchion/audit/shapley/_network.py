@@ -30,9 +30,13 @@ class Inputs:
     levels: Floats
 
     @classmethod
-    def of(cls, predict: Callable[[Floats], Floats], rows: Floats, is_category: Labels) -> Self:
+    def of(
+        cls, predict: Callable[[Floats], Floats], rows: Floats, is_category: Labels, anchors: int
+    ) -> Self:
         ramps: list[tuple[int, float, float]] = []
-        levels: list[tuple[int, float]] = []
+        levels: list[tuple[int, float]] = [
+            (rows.shape[1], k) for k in range(anchors) if anchors > 1
+        ]
         for k, column in enumerate(rows.T):
             present = column[~np.isnan(column)]
             knots, counts = np.unique(present, return_counts=True)
@@ -87,6 +91,11 @@ def _fewer_knots(knots: Floats, curves: Floats, mass: NDArray[np.int64]) -> Floa
         del kept[n], costs[n]
         costs[n - 1 : n + 1] = cost(n - 1), cost(n)
     return knots[kept]
+
+
+def with_anchors(rows: Floats, anchors: np.ndarray, count: int) -> Floats:
+    """Values jump where the nearest anchor changes, so of several the network is told which."""
+    return np.column_stack([rows, anchors]) if count > 1 else rows
 
 
 def forward(weights: dict[str, Any], inputs: Any) -> Any:

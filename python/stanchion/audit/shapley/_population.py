@@ -18,7 +18,7 @@ class Population:
             np.unique(c) if is_level else np.array([c.min(), c.max()])
             for c, is_level in zip(self._present, is_category, strict=True)
         ]
-        self.spread = np.nan_to_num([column.std() for column in self._present])
+        self.spread = np.array([c.std() if np.ptp(c) > 0 else 0.0 for c in self._present])
 
     def centre(self) -> Floats:
         """Means, and the modes of categories."""
@@ -51,19 +51,20 @@ class Population:
         `is_valid` takes candidates and the numbers of their starts.
         """
         width, tries = starts.shape[1], max(count, 64)
+        step = max(1, 2**21 // (tries * width))
         found, counts = np.repeat(starts[:, None], count, 1), np.zeros(len(starts), int)
         for changes in np.tile(np.unique(np.geomspace(1, width, 12).round()), _SWEEPS):
-            if not len(open_starts := np.flatnonzero(counts < count)):
-                break
-            owners = np.repeat(open_starts, tries)
-            is_changed = rng.random((len(owners), width)).argsort(1) < changes
-            candidates = np.where(is_changed, self.uniform(len(owners), rng), starts[owners])
-            hits = is_valid(candidates, owners).reshape(-1, tries)
-            groups = candidates.reshape(-1, tries, width)
-            for start, group, is_hit in zip(open_starts, groups, hits, strict=True):
-                new = group[is_hit][: count - counts[start]]
-                found[start, counts[start] : counts[start] + len(new)] = new
-                counts[start] += len(new)
+            waiting = np.flatnonzero(counts < count)
+            for first in range(0, len(waiting), step):
+                owners = np.repeat(these := waiting[first : first + step], tries)
+                is_changed = rng.random((len(owners), width)).argsort(1) < changes
+                candidates = np.where(is_changed, self.uniform(len(owners), rng), starts[owners])
+                hits = is_valid(candidates, owners).reshape(-1, tries)
+                groups = candidates.reshape(-1, tries, width)
+                for start, group, is_hit in zip(these, groups, hits, strict=True):
+                    new = group[is_hit][: count - counts[start]]
+                    found[start, counts[start] : counts[start] + len(new)] = new
+                    counts[start] += len(new)
         return found, counts
 
 

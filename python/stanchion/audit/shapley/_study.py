@@ -19,12 +19,14 @@ from stanchion.common.tables import parse_rows
 _NEEDED = ["user", "explanation", "prediction", "label", "confidence", "seconds", "model_score"]
 _FACTORS = ("user", "dataset", "model", "domain_knowledge")
 _COUNTERS = {"case_counter": 1, "order": 2}  # each with what is added before its logarithm
+_UNDEFINED = Estimate(np.nan, np.nan, np.nan)
+_WIDEST = 20  # an interval of log-odds beyond it means that an arm had only one outcome
 _CONFIDENCE = {"weak": 0, "moderate": 1, "strong": 2}
 
 
 @dataclass(frozen=True)
 class Effect:
-    """A ratio against no explanation: of the odds, or for time of the medians."""
+    """A ratio against no explanation: of the odds, or for time of the medians. It may be NaN."""
 
     pooled: Estimate
     p_value: float  # of `pooled`
@@ -76,9 +78,13 @@ def analyze_reviews(
         raise ValueError(f"{table.isna().any().idxmax()} must be given for all reviews or none")
     is_wrong = table[(table.model_score >= threshold) != table.label]
     is_right, follows = table.prediction == table.label, is_wrong.prediction != is_wrong.label
-    for part, where in ((table, ""), (is_wrong, ", also where the model is wrong")):
-        if (part.explanation == "").nunique() < 2:
-            raise ValueError(f"reviews must have the explanation {control!r} and another{where}")
+    if (table.explanation == "").nunique() < 2:
+        raise ValueError(f"reviews must have the explanation {control!r} and another")
+    if not _is_identified(*_design(table)[1:]):
+        raise ValueError(
+            "the explanations' effects cannot be told from the controls'; "
+            "users must review cases both with and without explanations"
+        )
     cells = np.bincount(2 * (is_wrong.explanation == "") + follows, minlength=4).reshape(2, 2)
     return Study(
         reviews=len(table),
@@ -115,7 +121,11 @@ def _review(row: Row) -> dict[str, Any]:
 
 def _rates(table: Any, outcomes: Any) -> tuple[Estimate, Estimate]:
     is_control, values = (table.explanation == "").to_numpy(), outcomes.to_numpy(float)
-    return share(values[is_control]), share(values[~is_control])
+    without, shown = (
+        share(part) if len(part) else _UNDEFINED
+        for part in (values[is_control], values[~is_control])
+    )
+    return without, shown
 
 
 def _controls(table: Any) -> Floats:
@@ -130,9 +140,21 @@ def _controls(table: Any) -> Floats:
     return np.asarray(linalg.orth(controls - controls.mean(0), 1e-9) * len(table) ** 0.5)
 
 
-def _effect(table: Any, outcomes: Any, kind: str) -> Effect:
-    names, controls = sorted(set(table.explanation) - {""}), _controls(table)
+def _design(table: Any) -> tuple[list[str], Floats, Floats]:
+    names = sorted(set(table.explanation) - {""})
     arms = (table.explanation.to_numpy()[:, None] == np.array(names, object)).astype(float)
+    return names, arms, _controls(table)
+
+
+def _is_identified(arms: Floats, controls: Floats) -> bool:
+    design = np.column_stack([arms, controls, np.ones(len(arms))])
+    return bool(np.linalg.matrix_rank(design) == design.shape[1] < len(design))
+
+
+def _effect(table: Any, outcomes: Any, kind: str) -> Effect:
+    if outcomes.nunique() < 2:
+        return Effect(_UNDEFINED, np.nan, {})
+    names, arms, controls = _design(table)
     (pooled,), p_value = _fit(outcomes, arms.sum(1, keepdims=True), controls, kind)
     each = _fit(outcomes, arms, controls, kind)[0]
     return Effect(pooled, p_value, dict(zip(names, each, strict=True)))
@@ -141,25 +163,23 @@ def _effect(table: Any, outcomes: Any, kind: str) -> Effect:
 def _fit(outcomes: Any, arms: Floats, controls: Floats, kind: str) -> tuple[list[Estimate], float]:
     from statsmodels import api
     from statsmodels.miscmodels.ordinal_model import OrderedModel
-    from statsmodels.tools.sm_exceptions import IterationLimitWarning
+    from statsmodels.tools.sm_exceptions import ModelWarning
 
     y, count = outcomes.to_numpy(float), arms.shape[1]
     design = np.column_stack([arms, controls, np.ones(len(y))])
-    if np.linalg.matrix_rank(design) < design.shape[1]:
-        raise ValueError(
-            "the explanations' effects cannot be told from the controls'; "
-            "users must review cases both with and without explanations"
-        )
-    if np.ptp(y) == 0:
-        return [Estimate(np.nan, np.nan, np.nan)] * count, np.nan
-    if kind == "logistic":
-        fit = api.GLM(y, design, family=api.families.Binomial()).fit()
-    elif kind == "ordered":
-        model = OrderedModel(y, design[:, :-1], distr="logit")
-        fit = model.fit(method="bfgs", maxiter=1000, disp=False)
-    else:
-        with warnings.catch_warnings(action="ignore", category=IterationLimitWarning):
+    if not _is_identified(arms, controls):
+        return [_UNDEFINED] * count, np.nan
+    # A fit that fails shows in its intervals.
+    with warnings.catch_warnings(action="ignore", category=ModelWarning), np.errstate(all="ignore"):
+        if kind == "logistic":
+            fit = api.GLM(y, design, family=api.families.Binomial()).fit()
+        elif kind == "ordered":
+            model = OrderedModel(y, design[:, :-1], distr="logit")
+            fit = model.fit(method="bfgs", maxiter=1000, disp=False)
+        else:
             fit = api.QuantReg(y, design).fit(max_iter=2000, p_tol=1e-5)
-    with np.errstate(over="ignore"):
-        ratios = np.exp(np.column_stack([fit.params, fit.conf_int()])[:count])
-    return [Estimate(*row) for row in ratios.tolist()], float(fit.pvalues[0])
+        logs = np.column_stack([fit.params, fit.conf_int()])[:count]
+        is_sound = (np.abs(logs) < _WIDEST).all(1)
+        ratios = np.exp(np.where(is_sound[:, None], logs, np.nan))
+        p_value = float(fit.pvalues[0]) if is_sound[0] else np.nan
+    return [Estimate(*row) for row in ratios.tolist()], p_value

@@ -50,8 +50,8 @@ def noisy_values(game: Game, rows: Floats, progress: bool) -> Floats:
 def train(
     inputs: Inputs, rows: Floats, targets: Floats, epochs: int, seed: int, progress: bool
 ) -> dict[str, Singles]:
-    width, scale = rows.shape[1], float(targets.std()) or 1.0
-    owners = torch.tensor(inputs.owners(width))
+    width, scale = targets.shape[1], float(targets.std()) or 1.0
+    owners = torch.tensor(inputs.owners(rows.shape[1]))
     is_own = (owners[:, None] == torch.arange(width).repeat_interleave(_SHAPES)).float()
     centre = torch.tensor(inputs(rows[:4096]).mean(0))
     shapes = {
