@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
-from stanchion.common.fields import text_of
-from stanchion.common.progress import track
-from stanchion.common.tables import read_table
+from stanchion.cli._cluster import Cpus, Ray, Workers, cluster_at
+from stanchion.cli._terminal import JsonFlag, console, interval, new_table, print_json, printable
+from stanchion.common.fields import required, text_of
+from stanchion.common.tables import parse_rows
+from stanchion.common.written import check_output
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings import Evaluation
@@ -46,14 +47,18 @@ def fit(
         Literal["auto", "none", "ridge", "mlp"], Option(help="A correction to the rotation.")
     ] = "auto",
     seed: Annotated[int, Option(help="Decides which pairs are held out.")] = 0,
+    ray: Ray = None,
+    workers: Workers = None,
+    cpus: Cpus = 1,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn the map from the new model's space into the old one's."""
     from stanchion.serve.embeddings import Adapter
+    from stanchion.serve.embeddings._files import shards_of
 
-    olds, news = _open_pair(old, new)
-    _require_apart(output, old, new)
+    olds, news = _open_pair(shards_of(old)[0], shards_of(new)[0])
+    check_output(output, old, new, labels)
     for flag, name, own, other in [("old", old_model, olds, news), ("new", new_model, news, olds)]:
         if name and own.model and name != own.model:
             hint = ". Were --old and --new swapped?" * (name == other.model)
@@ -68,8 +73,9 @@ def fit(
         progress=True,
         **options,
     )
-    with _strict(force, old=old, new=new):
-        adapter.fit(news.rows, olds.rows, groups=_read_labels(labels) if labels else None)
+    groups = _read_labels(labels) if labels else None
+    with _strict(force):
+        adapter.fit_files(new, old, groups=groups, cluster=cluster_at(ray, workers, cpus))
     adapter.save(output)
     rigidity = adapter.rigidity_
     needed = adapter.pairs_needed() if rigidity else None
@@ -87,11 +93,11 @@ def fit(
             table.add_row(name, f"{value:.3f}")
         console().print(table)
         bound = "there is no bound" if needed.bound is None else f"the bound is {needed.bound:,}"
-        cosine = "{value:.3f} ({low:.3f} to {high:.3f})".format(**asdict(rigidity.cosine))
+        cosine = interval(rigidity.cosine, ".3f")
         print(
             f"\nA plain rotation reaches a cosine of {cosine}, and a free linear map "
             f"{rigidity.linear_gain:+.3f}.\nFor an excess squared error of 0.01, it needs about "
-            f"{needed.estimate:,} pairs ({bound}); it had {len(olds.rows):,}."
+            f"{needed.estimate:,} pairs ({bound}); it had {adapter.n_pairs_:,}."
         )
     print(
         f"Chose: {adapter.choice_}.\nWrote {printable(output)}, which turns queries like "
@@ -102,33 +108,28 @@ def fit(
 @group.command()
 def apply(
     adapter_file: AdapterFile,
-    queries: Annotated[Path, Argument(help="The new model's embeddings.")],
+    queries: Annotated[Path, Argument(help="The new model's embeddings, or a folder of shards.")],
     output: Annotated[Path, Option(help="For them in the old space, in any of the formats.")],
     old_model: Annotated[str | None, Option(help="The name of the gallery's model.")] = None,
     new_model: ModelName = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    cpus: Cpus = 1,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Map a file of new embeddings into the old space."""
-    from stanchion.serve.embeddings import _files, _vectors
-
-    _files.suffix_of(output)
-    source = _files.open_embeddings(queries)
-    _require_apart(output, adapter_file, queries)
-    adapter = _load(adapter_file, (old_model, None), (new_model, source.model))
+    if not queries.is_dir():
+        check_output(output, adapter_file)
+    adapter = _load(adapter_file, (old_model, None), (new_model, None)).set_params(progress=True)
     with _strict(force):
-        rows = adapter._checked(str(queries), source.rows, "new")
-    fitted, spans = (
-        adapter._fitted.choice.map,
-        list(_vectors.spans(len(rows), max(adapter._widths))),
-    )
-    todo = track(spans, "Mapping", total=len(spans), unit="block", progress=len(spans) > 1)
-    blocks = (fitted(_vectors.unit_rows(str(queries), rows, span)) for span in todo)
-    _files.write_embeddings(output, blocks, adapter._widths[1], source, adapter.old_model)
+        rows = adapter.transform_files(queries, output, cluster=cluster_at(ray, workers, cpus))
     if as_json:
-        print_json({"rows": len(rows), "columns": adapter._widths[1], "output": output})
+        print_json(
+            {"rows": rows, "columns": len(adapter.get_feature_names_out()), "output": output}
+        )
     else:
-        print(f"Wrote {len(rows):,} rows to {printable(output)}.")
+        print(f"Wrote {rows:,} rows to {printable(output)}.")
 
 
 @group.command()
@@ -205,32 +206,17 @@ def _strict(force: bool, **files: Path | None) -> Iterator[None]:
         except MismatchWarning as warning:
             raise ValueError(f"{warning} (--force goes on)") from None
         except ValueError as error:
-            pattern = rf"(?<= of )({'|'.join(files)})(?=, counting)"
+            pattern = rf"(?<= of )({'|'.join(files) or '(?!)'})(?=, counting)"
             raise ValueError(re.sub(pattern, lambda m: str(files[m[0]]), str(error))) from None
 
 
-def _require_apart(output: Path, *inputs: Path) -> None:
-    if output.is_dir() or (output.exists() and any(map(output.samefile, inputs))):
-        raise ValueError(f"--output must be a file other than the inputs, got {output}")
-
-
 def _read_labels(path: Path) -> list[str]:
-    labels = []
-    for place, row in read_table(path, ["label"]):
-        try:
-            if not (label := text_of(row, "label")):
-                raise ValueError("label is missing")
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}, {place}: {error}") from None
-        labels.append(label)
-    return labels
+    return list(parse_rows("labels", path, lambda row: required(text_of, row, "label"), ["label"]))
 
 
 def _print_evaluation(result: "Evaluation") -> None:
     def share(estimate: Any) -> str:
-        return (
-            "{value:.1%} ({low:.1%} to {high:.1%})".format(**asdict(estimate)) if estimate else ""
-        )
+        return interval(estimate, ".1%") if estimate else ""
 
     headers = ("Rank-1", f"Recall@{result.k}", f"TAR at FAR {result.far:.2g}", "Threshold")
     table = new_table("Queries", *headers, numeric=headers)

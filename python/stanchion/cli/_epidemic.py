@@ -7,15 +7,18 @@ import runpy
 import sys
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from stanchion import Cluster
+from stanchion.cli._cluster import Cpus, Gpus
 from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
-from stanchion.common.stored import replace_atomically
+from stanchion.common.stored import new_folder, replace_atomically
 from stanchion.train import epidemic
 from stanchion.train.epidemic._join import CHECKPOINT_SECONDS, PATIENCE, TIMEOUT, index_of
 from stanchion.train.epidemic._peers import read_peers
@@ -26,12 +29,22 @@ group = typer.Typer(no_args_is_help=True, help="Train without a server, among fa
 Faulty = Annotated[int, Option(help="The most nodes that lie, crash or stall.")]
 Rounds = Annotated[int, Option(help="Rounds of training.")]
 Confidence = Annotated[float, Option(help="That no pull ever meets too many faulty peers.")]
+App = Annotated[
+    str, Option(help="FILE.py:FUNCTION or MODULE:FUNCTION. FUNCTION(index, count) returns a Node.")
+]
+Nodes = Annotated[int, Option(help="All the nodes, faulty ones included.")]
+Rule = Annotated[RobustRule, Option(help="How models are combined.")]
+Timeout = Annotated[float, Option(help="Seconds for one call to a peer.")]
+Patience = Annotated[
+    float, Option(help="Seconds to wait for a peer that is busy, or yet to start.")
+]
+Seed = Annotated[int | None, Option(help="For tests. [default: random and secret]")]
 Peers = Annotated[int | None, Option(help="To pull per round. [default: the fewest that suffice]")]
 
 
 @group.command()
 def plan(
-    nodes: Annotated[int, Option(help="All the nodes, faulty ones included.")],
+    nodes: Nodes,
     faulty: Faulty,
     rounds: Rounds,
     confidence: Confidence = 0.99,
@@ -73,10 +86,7 @@ def node(
         Path, Argument(help="A table with each node's `name`, `address` and `certificate`.")
     ],
     name: Annotated[str, Option(help="This node's, in the list.")],
-    app: Annotated[
-        str,
-        Option(help="FILE.py:FUNCTION or MODULE:FUNCTION. FUNCTION(index, count) returns a Node."),
-    ],
+    app: App,
     faulty: Faulty,
     rounds: Rounds,
     output: Annotated[Path, Option(help="A .safetensors file for the trained weights.")],
@@ -87,18 +97,16 @@ def node(
     checkpoint_seconds: Annotated[float, Option(help="Between saves.")] = CHECKPOINT_SECONDS,
     confidence: Confidence = 0.99,
     peers: Peers = None,
-    rule: Annotated[RobustRule, Option(help="How models are combined.")] = "nnm_trimmed_mean",
-    timeout: Annotated[float, Option(help="Seconds for one call to a peer.")] = TIMEOUT,
-    patience: Annotated[
-        float, Option(help="Seconds to wait for a peer that is busy, or yet to start.")
-    ] = PATIENCE,
+    rule: Rule = "nnm_trimmed_mean",
+    timeout: Timeout = TIMEOUT,
+    patience: Patience = PATIENCE,
     listen: Annotated[
         str | None, Option(help="HOST:PORT. [default: its address in the list]")
     ] = None,
     insecure: Annotated[
         bool, Option("--insecure", help="Go beyond loopback without certificates.")
     ] = False,
-    seed: Annotated[int | None, Option(help="For tests. [default: random and secret]")] = None,
+    seed: Seed = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run one node, until all are done."""
@@ -114,7 +122,7 @@ def node(
 
     def save_at_the_end(result: epidemic.Round) -> None:
         if result.number == rounds:  # before the wait for the others, which may be cut short
-            _save_weights(own, output)
+            _save_weights(own.model.state_dict(), output)
 
     results = epidemic.join(
         own,
@@ -134,11 +142,52 @@ def node(
         progress=True,
     )
     if not results:  # the checkpoint was of the last round
-        _save_weights(own, output)
+        _save_weights(own.model.state_dict(), output)
     if as_json:
         print_json({"plan": _described(found), "rounds": [asdict(result) for result in results]})
     else:
         _print_summary(results, output)
+
+
+@group.command()
+def launch(
+    ray: Annotated[str, Option(metavar="ADDRESS", help="A Ray cluster: HOST:PORT, or auto.")],
+    app: App,
+    nodes: Nodes,
+    faulty: Faulty,
+    rounds: Rounds,
+    output: Annotated[Path, Option(help="A new folder, for each node's trained weights.")],
+    cpus: Cpus = 1,
+    gpus: Gpus = 0,
+    confidence: Confidence = 0.99,
+    peers: Peers = None,
+    rule: Rule = "nnm_trimmed_mean",
+    timeout: Timeout = TIMEOUT,
+    patience: Patience = PATIENCE,
+    seed: Seed = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run all the nodes on a Ray cluster, a worker each."""
+    found = epidemic.plan(nodes, faulty, rounds, confidence=confidence, peers=peers)
+    with new_folder(output) as folder:
+        results = epidemic.launch(
+            Cluster(ray, cpus=cpus, gpus=gpus),
+            partial(_build, app),
+            found,
+            rule=rule,
+            timeout=timeout,
+            patience=patience,
+            seed=seed,
+        )
+        alive = {f"node-{index}": result for index, result in enumerate(results) if result}
+        for name, result in alive.items():
+            _save_weights(result.weights, folder / f"{name}.safetensors")
+    if as_json:
+        listed = {name: [*map(asdict, result.rounds)] for name, result in alive.items()}
+        print_json({"plan": _described(found), "rounds": listed})
+    else:
+        print(f"{len(alive):,} of {nodes:,} nodes finished. As {next(iter(alive))} saw it:")
+        _print_summary(next(iter(alive.values())).rounds, output)
 
 
 def _described(found: epidemic.Plan) -> dict[str, Any]:
@@ -168,10 +217,10 @@ def _build(app: str, index: int, count: int) -> epidemic.Node:
     return built
 
 
-def _save_weights(own: epidemic.Node, output: Path) -> None:
+def _save_weights(weights: dict[str, Any], output: Path) -> None:
     import safetensors.torch
 
-    state = {key: value.cpu().contiguous().clone() for key, value in own.model.state_dict().items()}
+    state = {key: value.cpu().contiguous().clone() for key, value in weights.items()}
     with replace_atomically(output) as file:
         file.write(safetensors.torch.save(state, {"format": "pt"}))
 

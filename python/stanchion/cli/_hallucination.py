@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +12,12 @@ from typer import Argument, Option
 from stanchion import ChatServer
 from stanchion.audit import hallucination
 from stanchion.audit.hallucination import _defaults
-from stanchion.audit.hallucination._files import check_files, judge_file, require_another_file
+from stanchion.audit.hallucination._files import check_files, judge_file
 from stanchion.cli import _hallucination_report as report
+from stanchion.cli._cluster import Cpus, Gpus, Ray, Workers, cluster_at
 from stanchion.cli._servers import ApiKeyVariable, Concurrency
 from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
+from stanchion.common.written import check_output
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 
@@ -68,6 +71,10 @@ def detect(
     seed: Annotated[int, Option(help="Decides the samples.")] = 0,
     device: Device = None,
     dtype: Dtype = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    cpus: Cpus = 1,
+    gpus: Gpus = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard an earlier output.")] = False,
     show: Show = 20,
     as_json: JsonFlag = False,
@@ -86,7 +93,8 @@ def detect(
             extra_body=_json_object("--extra-body", extra_body),
         )
     check_files(source, output)  # before the slow loading of the model
-    detector = hallucination.Detector(
+    build = partial(
+        hallucination.Detector,
         model,
         server=chat_server,
         samples=samples,
@@ -96,13 +104,15 @@ def detect(
         instruction=instruction,
         layer=layer,
         nli_model=nli_model,
-        calibration=calibration,
+        calibration=hallucination.Calibration.load(calibration) if calibration else None,
         error_rate=error_rate,
         seed=seed,
         device=device,
         dtype=dtype,
     )
-    summary = detector.score_file(source, output, overwrite=overwrite, progress=True)
+    cluster = cluster_at(ray, workers, cpus, gpus)
+    score = partial(hallucination.score_file_on, cluster, build) if cluster else build().score_file
+    summary = score(source, output, overwrite=overwrite, progress=True)
     report.print_run(output, summary, show, as_json=as_json)
     if summary.failed:
         report.print_failures(source, output, summary)
@@ -139,7 +149,7 @@ def calibrate(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the probability that an answer is wrong, for `detect --calibration`."""
-    require_another_file(scored, output)
+    check_output(output, scored)
     calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
     calibration.save(output)
     report.print_calibration(calibration, output, as_json=as_json)

@@ -15,6 +15,7 @@ from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, pr
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import check_figure_name, save_figure
 from stanchion.common.stored import write_lock
+from stanchion.common.written import check_output
 from stanchion.serve import scheduling
 from stanchion.serve.scheduling._hardware import PRESETS
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
@@ -140,8 +141,7 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Describe your own server, from the times of its steps."""
-    if output.exists() and output.samefile(profile):
-        raise ValueError("--output must not be the profile")
+    check_output(output, profile)
     hardware = scheduling.Hardware.fit(
         profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
     )

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 _MODULES = {
     "bench": ("cleanlab", "lightgbm", "shap", "skimage"),
-    "cluster": ("grpc", "cryptography"),
+    "cluster": ("grpc", "cryptography", "ray"),
     "models": ("torch", "transformers", "peft"),
     "plots": ("matplotlib",),
     "serve": ("aiohttp", "prometheus_client"),

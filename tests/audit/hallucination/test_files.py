@@ -79,7 +79,7 @@ def test_another_runs_output_is_refused_and_untouched(
         (retrained, source, "scored with another model"),
         (detector, write_rows(make_rows(3)[::-1], "b.jsonl"), "another row in the place of"),
         (detector, write_rows(make_rows(2), "c.jsonl"), "has more rows than"),
-        (detector, output, "must not be the input"),
+        (detector, output, "apart from the input"),
     ]:
         with pytest.raises(ValueError, match=message):
             other.score_file(rows, output)

@@ -67,7 +67,7 @@ def test_mistakes_get_one_line_with_the_cause(run):
         ("fit --old short.npy --new new.npy --output b", "new has 300 rows and old has 299"),
         ("fit --old shuffled.npy --new new.npy --output b", "look shuffled"),
         ("fit --old old.npy --new old.npy --output b", "twice"),
-        ("fit --old old.npy --new new.npy --output new.npy", "other than the inputs"),
+        ("fit --old old.npy --new new.npy --output new.npy", "apart from the input"),
         ("fit --old new.parquet --new old.parquet --old-model old --output b", "swapped"),
         ("apply a old.npy --output b.npy", "swapped"),
         ("apply a old.parquet --output b.npy", "swapped"),

@@ -1,6 +1,7 @@
 """Hallucination detection from the transport cost between a model's sampled answers."""
 
 from stanchion.audit.hallucination._calibration import Calibration
+from stanchion.audit.hallucination._cluster import score_file_on
 from stanchion.audit.hallucination._detector import Detector
 from stanchion.audit.hallucination._evaluation import Evaluation, SignalQuality, evaluate
 from stanchion.audit.hallucination._files import RunSummary
@@ -19,5 +20,6 @@ __all__ = [
     "SignalQuality",
     "Word",
     "evaluate",
+    "score_file_on",
     "score_states",
 ]

@@ -14,6 +14,7 @@ from stanchion.common.progress import track
 from stanchion.common.row_log import RowLog
 from stanchion.common.stored import check_version, replace_atomically, to_json
 from stanchion.common.tables import Record, read_table
+from stanchion.common.written import check_output
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,10 @@ def read_questions(path: Path) -> Iterator[Record]:
     return read_table(path, ["question"])
 
 
-def require_another_file(source: Path, output: Path) -> None:
-    if output.exists() and output.samefile(source):
-        raise ValueError(f"the output must not be the input, got {output} for both")
-
-
 def _check_output(source: Path, output: Path) -> None:
     if output.suffix.lower() not in (".jsonl", ".ndjson"):
         raise ValueError(f"the output is JSON Lines, so its name must end in .jsonl, got {output}")
-    require_another_file(source, output)
+    check_output(output, source)
 
 
 def judge_file(

@@ -13,6 +13,7 @@ from stanchion.audit.hallucination._answers import (
     merge_equal,
     transport,
 )
+from stanchion.audit.hallucination._defaults import ROWS_TOGETHER
 from stanchion.audit.hallucination._entailment import Entailment
 from stanchion.audit.hallucination._language_model import LanguageModel
 from stanchion.audit.hallucination._prompts import conversation
@@ -61,7 +62,7 @@ class Pipeline:
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[_Job]]:
         batch: list[_Job] = []
         answers = tokens = 0
-        for row in rows:
+        for number, row in enumerate(rows, 1):
             try:
                 check_row(row)
             except (TypeError, ValueError):
@@ -72,7 +73,7 @@ class Pipeline:
             answers += len(job.samples) if job.samples else drawn
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
-            if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS:
+            if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS or number % ROWS_TOGETHER == 0:
                 yield batch
                 batch, answers, tokens = [], 0, 0
         if batch:

@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 
 from stanchion._options import check_integer, check_number
+from stanchion.common.cluster import Cluster
 from stanchion.ops._arrays import Placement
 from stanchion.serve.embeddings._diagnosis import MismatchWarning, require_related
 from stanchion.serve.embeddings._fit import Fit
@@ -21,6 +22,7 @@ from stanchion.serve.embeddings._maps import Recipe
 from stanchion.serve.embeddings._pairs import FEWEST_TO_HOLD_OUT, Pairs
 from stanchion.serve.embeddings._rigidity import PairsNeeded, Rigidity, count_pairs
 from stanchion.serve.embeddings._search import margins, nearest
+from stanchion.serve.embeddings._shards import read_pairs, write_mapped
 from stanchion.serve.embeddings._vectors import (
     Vectors,
     as_labels,
@@ -103,6 +105,23 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._pairs: Pairs | None = pairs
         return self
 
+    def fit_files(
+        self,
+        new: str | Path,
+        old: str | Path,
+        *,
+        groups: Any = None,
+        cluster: Cluster | None = None,
+    ) -> Self:
+        """As `fit`, from two files, or from two folders whose shards have the same names.
+
+        Args:
+            groups: For the rows of all shards, in the order of their names.
+        """
+        pairs = read_pairs(self, Path(new), Path(old), groups, cluster)
+        self._fit, self._pairs = self._solve(pairs), pairs
+        return self
+
     def partial_fit(self, new: Any, old: Any, *, groups: Any = None) -> Self:
         """Adds pairs. The map is solved when it is next used, and is that of one `fit` on all."""
         if self.__sklearn_is_fitted__() and self._pairs is None:
@@ -129,6 +148,12 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             result[span] = apply(scale("new", rows, span))
         return result
 
+    def transform_files(
+        self, new: str | Path, output: str | Path, *, cluster: Cluster | None = None
+    ) -> int:
+        """From a file to a file, or from a folder of shards to a new one. Returns the rows."""
+        return write_mapped(self, Path(new), Path(output), cluster)
+
     @property
     def choice_(self) -> str:
         return self._fitted.choice.name
@@ -142,6 +167,10 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def rigidity_(self) -> Rigidity | None:
         """None with under 30 distinct pairs or about ten groups, where nothing is held out."""
         return self._fitted.rigidity
+
+    @property
+    def n_pairs_(self) -> int:
+        return self._fitted.pairs
 
     @property
     def n_features_in_(self) -> int:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -36,6 +37,29 @@ def suffix_of(path: Path) -> str:
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"{path}: the name must end in one of {', '.join(_SUFFIXES)}")
     return path.suffix.lower()
+
+
+def shards_of(path: Path) -> list[Path]:
+    """A file alone, or those in a folder, without the likes of _SUCCESS."""
+    if not path.is_dir():
+        return [path]
+    found = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in _SUFFIXES
+        and file.is_file()
+        and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+    ]
+    if not found:
+        raise ValueError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)}")
+    return found
+
+
+def count_rows(path: Path) -> int:
+    if suffix_of(path) == ".parquet":
+        with suppress(pa.ArrowException):  # opening it then names the fault
+            return int(pq.read_metadata(path).num_rows)
+    return len(open_embeddings(path).rows)
 
 
 def open_embeddings(path: Path) -> Stored:

@@ -80,21 +80,30 @@ class Pairs:
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
             if groups is not None:
                 hashes = _group_hashes(groups[span], seed) << 32 | hashes >> 32
-            moments = Moments.of(x, y, work)
-            parts: list[Any] = [hashes, np.ones(len(x), np.int64), x, y]
-            if pairs is not None:
-                moments = moments.plus(pairs.moments)
-                is_full = len(pairs.hashes) == _MOST_SAMPLED
-                wanted = hashes <= pairs.hashes[-1] if is_full else slice(None)
-                kept = pairs.hashes, pairs.copies, pairs.new, pairs.old
-                parts = [np.concatenate([a, b[wanted]]) for a, b in zip(kept, parts, strict=True)]
-            _, first, group = np.unique(parts[0], return_index=True, return_inverse=True)
-            first, copies = first[:_MOST_SAMPLED], np.bincount(group, parts[1])[:_MOST_SAMPLED]
-            pairs = cls(
-                moments, parts[0][first], copies.astype(np.int64), parts[2][first], parts[3][first]
-            )
+            block = cls(Moments.of(x, y, work), hashes, np.ones(len(x), np.int64), x, y)
+            pairs = block._sampled() if pairs is None else pairs.plus(block)
         assert pairs is not None  # `as_rows` refuses an empty input
         return pairs
+
+    def plus(self, other: Self) -> Self:
+        is_full = len(self.hashes) == _MOST_SAMPLED
+        wanted = other.hashes <= self.hashes[-1] if is_full else slice(None)
+        parts = {
+            name: np.concatenate([getattr(self, name), getattr(other, name)[wanted]])
+            for name in ("hashes", "copies", "new", "old")
+        }
+        return type(self)(other.moments.plus(self.moments), **parts)._sampled()
+
+    def _sampled(self) -> Self:
+        _, first, group = np.unique(self.hashes, return_index=True, return_inverse=True)
+        first, copies = first[:_MOST_SAMPLED], np.bincount(group, self.copies)[:_MOST_SAMPLED]
+        return type(self)(
+            self.moments,
+            self.hashes[first],
+            copies.astype(np.int64),
+            self.new[first],
+            self.old[first],
+        )
 
     @property
     def held_out(self) -> int:

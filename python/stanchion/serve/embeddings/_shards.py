@@ -1,0 +1,112 @@
+"""Fitting and mapping a file, or a folder of shards, here or on a cluster."""
+
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stanchion.common.cluster import Cluster, mapped
+from stanchion.common.progress import track
+from stanchion.common.stored import new_folder
+from stanchion.common.written import check_output
+from stanchion.serve.embeddings._files import (
+    Stored,
+    count_rows,
+    open_embeddings,
+    shards_of,
+    suffix_of,
+    write_embeddings,
+)
+from stanchion.serve.embeddings._pairs import Pairs
+from stanchion.serve.embeddings._vectors import as_labels, spans, unit_rows
+
+if TYPE_CHECKING:
+    from stanchion.serve.embeddings._adapter import Adapter
+
+_Job = tuple[Path, Path, Any]
+
+
+def read_pairs(
+    adapter: "Adapter", new: Path, old: Path, groups: Any, cluster: Cluster | None
+) -> Pairs:
+    news, olds = shards_of(new), shards_of(old)
+    if new.is_dir() != old.is_dir():
+        raise ValueError(f"{new} and {old} must both be files, or both folders")
+    if new.is_dir() and (
+        odd := {p.relative_to(new) for p in news} ^ {p.relative_to(old) for p in olds}
+    ):
+        raise ValueError(
+            f"{new} and {old} must have shards of the same names; one lacks {min(odd)}"
+        )
+    parts: list[Any] = [None] * len(news)
+    if groups is not None:
+        ends = np.cumsum([count_rows(path) for path in news])
+        parts = np.split(as_labels("groups", groups, int(ends[-1])), ends[:-1])
+    is_shown = adapter.progress and len(news) > 1
+    reader = type(adapter)(**adapter.get_params() | {"progress": adapter.progress and not is_shown})
+    found = mapped(cluster, _read, reader, zip(news, olds, parts, strict=True))
+    shown = track(found, "Reading", total=len(news), unit="shard", progress=is_shown)
+    pairs: Pairs = reduce(_merged, shown)[0]
+    return pairs
+
+
+def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster | None) -> int:
+    mapper = type(adapter)(**adapter.get_params())
+    mapper._fit, mapper._pairs = adapter._fitted, None  # the workers need no pairs
+    if not new.is_dir():
+        suffix_of(output)
+        check_output(output, new)
+        return sum(mapped(cluster, _write, mapper, [(new, output, adapter.progress)]))
+    shards = shards_of(new)
+    with new_folder(output) as draft:
+        jobs = [(path, draft / path.relative_to(new), False) for path in shards]
+        counts = mapped(cluster, _write, mapper, jobs)
+        total = sum(
+            track(counts, "Mapping", total=len(jobs), unit="shard", progress=adapter.progress)
+        )
+        for left in draft.rglob(".*.tmp"):  # by a worker that was killed
+            left.unlink()
+        if missing := [path for _, path, _ in jobs if not path.exists()]:
+            raise OSError(f"{missing[0].name} is not here; {output} must be on shared storage")
+    return int(total)
+
+
+def _opened(path: Path, model: str | None, other: str | None) -> Stored:
+    stored = open_embeddings(path)
+    if model and stored.model and stored.model != model:
+        hint = ". Were old and new swapped?" * (stored.model == other)
+        raise ValueError(f"{path} must hold embeddings of {model}, and says {stored.model}{hint}")
+    return stored
+
+
+def _read(adapter: "Adapter", job: _Job) -> tuple[Pairs, Path]:
+    names = adapter.new_model, adapter.old_model
+    new, old = _opened(job[0], *names), _opened(job[1], *names[::-1])
+    try:
+        pairs = adapter._read(new.rows, old.rows, job[2], None)
+    except ValueError as error:
+        message = (
+            str(error).replace("of new,", f"of {new.path},").replace("of old,", f"of {old.path},")
+        )
+        raise ValueError(message if message != str(error) else f"{new.path}: {error}") from None
+    return pairs, new.path
+
+
+def _merged(first: tuple[Pairs, Path], second: tuple[Pairs, Path]) -> tuple[Pairs, Path]:
+    widths = [pairs.moments.xy.shape for pairs, _ in (first, second)]
+    if widths[0] != widths[1]:
+        raise ValueError(f"{second[1]}: the widths must be {widths[0]} as before, got {widths[1]}")
+    return first[0].plus(second[0]), first[1]
+
+
+def _write(adapter: "Adapter", job: _Job) -> int:
+    source, name = _opened(job[0], adapter.new_model, adapter.old_model), str(job[0])
+    rows, fitted = adapter._checked(name, source.rows, "new"), adapter._fitted.choice.map
+    parts = list(spans(len(rows), max(adapter._widths)))
+    shown = track(
+        parts, "Mapping", total=len(parts), unit="block", progress=job[2] and len(parts) > 1
+    )
+    blocks = (fitted(unit_rows(name, rows, span)) for span in shown)
+    write_embeddings(job[1], blocks, adapter._widths[1], source, adapter.old_model)
+    return len(rows)

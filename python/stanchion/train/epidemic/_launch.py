@@ -1,0 +1,88 @@
+"""A whole network of real nodes, started on a Ray cluster."""
+
+import socket
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stanchion.common.cluster import Cluster, started
+from stanchion.train.epidemic._join import PATIENCE, TIMEOUT, join
+from stanchion.train.epidemic._node import Node, Round
+from stanchion.train.epidemic._peers import Peer
+from stanchion.train.epidemic._plan import Plan
+from stanchion.train.epidemic._rules import RobustRule
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    weights: "dict[str, torch.Tensor]"  # the model's state dict, on the CPU
+    rounds: list[Round]
+
+
+def launch(
+    cluster: Cluster,
+    build: Callable[[int, int], Node],
+    plan: Plan,
+    *,
+    rule: RobustRule = "nnm_trimmed_mean",
+    timeout: float = TIMEOUT,
+    patience: float = PATIENCE,
+    seed: int | None = None,
+) -> list[Trained | None]:
+    """Runs `build(index, plan.nodes)` and then `join` on a worker each, over mutual TLS.
+
+    A worker that dies in training is a faulty peer to the others, and its result is None. More than
+    `plan.faulty` deaths raise. The options are as for `join`.
+    """
+    options = {"rule": rule, "timeout": timeout, "patience": patience, "seed": seed}
+    with started(replace(cluster, workers=plan.nodes), _Member) as workers:
+        actors = [workers.new_actor() for _ in range(plan.nodes)]
+        for actor in actors:
+            actor.build.remote(_Member)
+        calls = [
+            actor.call.remote(partial(_Member.prepare, build=build, count=plan.nodes), index)
+            for index, actor in enumerate(actors)
+        ]
+        cards = workers.gathered(calls, deaths=0)
+        train = partial(_Member.train, plan=plan, options=options)
+        return workers.gathered([a.call.remote(train, cards) for a in actors], deaths=plan.faulty)
+
+
+class _Member:
+    """Its private key never leaves its worker."""
+
+    def prepare(
+        self, index: int, build: Callable[[int, int], Node], count: int
+    ) -> tuple[str, bytes]:
+        from ray.util import get_node_ip_address
+
+        from stanchion.train.epidemic._tls import write_identity
+
+        self._index, self._node = index, build(index, count)
+        if not isinstance(self._node, Node):
+            raise TypeError(f"build must return a Node, got {type(self._node).__name__}")
+        with tempfile.TemporaryDirectory() as folder:
+            write_identity(key := Path(folder, "key"), certificate := Path(folder, "own"), 3650)
+            self._key, public = key.read_bytes(), certificate.read_bytes()
+        host = get_node_ip_address()
+        # Held until training begins, or another member could be given the same port.
+        self._port = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._port.bind((host, 0))
+        return f"{f'[{host}]' if ':' in host else host}:{self._port.getsockname()[1]}", public
+
+    def train(self, cards: list[tuple[str, bytes]], plan: Plan, options: dict[str, Any]) -> Trained:
+        with tempfile.TemporaryDirectory() as folder:
+            peers = []
+            for index, (address, certificate) in enumerate(cards):
+                (path := Path(folder, f"{index}.crt")).write_bytes(certificate)
+                peers.append(Peer(f"node-{index}", address, path))
+            (key := Path(folder, "key")).write_bytes(self._key)
+            self._port.close()
+            rounds = join(self._node, plan, peers, peers[self._index].name, key=key, **options)
+        return Trained({k: v.cpu() for k, v in self._node.model.state_dict().items()}, rounds)
