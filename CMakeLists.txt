@@ -8,6 +8,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories(cpp)
 
+set(STANCHION_SANITIZE "" CACHE STRING "Such as address,undefined or thread")
+if(STANCHION_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=${STANCHION_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${STANCHION_SANITIZE})
+endif()
+
 find_package(Threads REQUIRED)
 add_library(kernels STATIC
   cpp/aggregate/aggregate.cpp

@@ -3,7 +3,7 @@ BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp kernels/cuda -type f)
 CPP_FILES := $(shell find cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: demo test lint bench gpu-check test-vision
+.PHONY: demo test lint bench gpu-check test-vision sanitize wheels
 
 demo: .venv/installed-models
 	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
@@ -21,6 +21,13 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/lint-imports
+
+sanitize: .venv/installed-test
+	.ci/sanitize address,undefined libasan.so
+	.ci/sanitize thread libtsan.so
+
+wheels: .venv/installed-release
+	.ci/wheels
 
 bench: .venv/installed-bench
 	$(BIN)/python -m bench

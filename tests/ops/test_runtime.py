@@ -3,13 +3,13 @@ import signal
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from stanchion import ops
+from tests.ops import properties
 
 X86_SETS = ["sse2", "avx2", "avx512"]
 
@@ -48,25 +48,72 @@ def test_bad_thread_count(count, error):
         ops.set_num_threads(count)
 
 
-def test_python_threads_may_call_at_once(clouds):
-    ops.set_num_threads(3)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(ops.wasserstein_matrix, [clouds] * 24))
-    assert {result.tobytes() for result in results} == {ops.wasserstein_matrix(clouds).tobytes()}
+@pytest.mark.parametrize("kernel", properties.KERNELS)
+def test_properties_hold_with_any_threads(kernel):
+    properties.check(kernel)
 
 
-def test_a_forked_child_has_a_working_pool():
+def test_a_child_that_is_forked_during_calls_has_working_kernels():
     result = run_python("""
-        import os, numpy as np
+        import os, threading, time, numpy as np
         from stanchion import ops
+        from tests.ops.properties import KERNELS, result
         ops.set_num_threads(3)
-        clouds = np.random.default_rng(0).normal(size=(8, 30, 4))
-        expected = ops.wasserstein_matrix(clouds)
+        def results():
+            return [result(kernel, seed) for kernel in KERNELS for seed in range(3)]
+        expected = results()
+        clouds = np.random.default_rng(0).normal(size=(300, 500, 2))
+        threading.Thread(target=ops.wasserstein_matrix, args=[clouds], daemon=True).start()
+        time.sleep(0.1)
         if os.fork() == 0:
-            os._exit(0 if (ops.wasserstein_matrix(clouds) == expected).all() else 1)
+            os._exit(results() != expected)
         print(os.wait()[1])
     """)
-    assert result.stdout == "0\n"
+    assert result.stdout == "0\n", result.stderr
+
+
+LONG_CALLS = {
+    "procrustes": "ops.procrustes(*rng.random((2, 60_000, 16, 16), np.float32))",
+    "gittins": "ops.gittins_index(rng.random((2000, 4000)), rng.random((2000, 400)))",
+    "aggregate": "ops.robust_aggregate(rng.random((1000, 20_000), np.float32), faulty=100)",
+    "simulator": "simulate(Trace(np.arange(10**6), *rng.integers(1, 999, (2, 10**6))), "
+    "Hardware(step=(1e-3,) * 7, kv_tokens=9999), policy='fcfs')",
+}
+
+
+@pytest.mark.parametrize("kernel", LONG_CALLS)
+def test_ctrl_c_is_heard_inside_the_kernel(kernel):
+    # A kernel that did not listen would let at most one signal be handled, as it returns.
+    result = run_python(f"""
+        import signal, sys, numpy as np
+        from stanchion import ops
+        from stanchion.serve.scheduling import Hardware, Trace, simulate
+        from tests.ops import properties
+        rng, heard = np.random.default_rng(0), None
+
+        def watch(frame, event, function):
+            global heard
+            if event.startswith("c_") and function.__module__ == "stanchion._cpu":
+                heard = 0 if event == "c_call" else None
+
+        def handle(*_):
+            global heard
+            if heard is not None and (heard := heard + 1) == 3:
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+        ops.set_num_threads(1)
+        sys.setprofile(watch)
+        try:
+            {LONG_CALLS[kernel]}
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            properties.check(properties.{kernel}, range(2))
+            print("stopped")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """)
+    assert result.stdout == "stopped\n", result.stderr
 
 
 def test_ctrl_c_stops_a_long_call_and_leaves_the_pool_usable():

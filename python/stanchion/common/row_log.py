@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.stored import replace_atomically, to_json, write_lock
+from stanchion.common.stored import naming, replace_atomically, to_json, write_lock
 
 
 class RowLog:
@@ -88,7 +88,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _append_line(path: Path, line: bytes) -> None:
-    with path.open("ab") as file:
+    with naming(path), path.open("ab") as file:
         file.write(line + b"\n")
         file.flush()
         os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and Stanchion's format for stored state."""
 
+import errno
 import hashlib
 import json
 import math
@@ -20,12 +21,23 @@ from numpy.typing import NDArray
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with naming(path), draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
