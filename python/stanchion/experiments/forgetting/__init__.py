@@ -9,15 +9,12 @@ from stanchion.experiments._outcome import Outcome, Setup
 from stanchion.experiments.forgetting._report import draw_figure, judge_claims
 from stanchion.experiments.forgetting._runs import STRATEGIES, measure
 
-SEEDS = {"encoder": range(3), "decoder": range(1)}  # whose runs take four times as long
-QUICK_SEEDS = {"encoder": range(2)}
-
 
 def run(setup: Setup) -> Outcome:
-    seeds = QUICK_SEEDS if setup.quick else SEEDS
-    measurements: dict[str, Any] = {kind: {} for kind in seeds}
-    runs = [run for kind in seeds for run in product(seeds[kind], [kind], STRATEGIES)]
-    for seed, kind, strategy in track(runs, "runs", total=len(runs), unit="run", progress=True):
+    kinds, seeds = (["encoder"], range(2)) if setup.quick else (["encoder", "decoder"], range(3))
+    measurements: dict[str, Any] = {kind: {} for kind in kinds}
+    runs = list(product(kinds, seeds, STRATEGIES))
+    for kind, seed, strategy in track(runs, "runs", total=len(runs), unit="run", progress=True):
         found = setup.kept(
             f"{kind} {strategy} {seed}", partial(measure, setup, kind, strategy, seed)
         )

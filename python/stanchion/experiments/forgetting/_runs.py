@@ -1,6 +1,8 @@
 """An encoder and a decoder that learn intents of CLINC150, a few at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +31,6 @@ _INTERFACES = {
         "head",
         "head_within_task",
         "jlt",
-        "jlt_within_task",
         "probe",
         "paper_probe",
         *CLUSTERINGS,
@@ -46,7 +47,7 @@ class _Model(NamedTuple):
     backbone: list[Tensor]
     head: list[Tensor]
     loss: Callable[[list[str], list[Any]], Tensor]
-    tuning: forgetting.Tuning
+    tuning: forgetting.Tuning  # of the head on a whole task
 
 
 def measure(setup: Setup, kind: str, strategy: str, seed: int) -> dict[str, Any]:
@@ -61,14 +62,12 @@ def measure(setup: Setup, kind: str, strategy: str, seed: int) -> dict[str, Any]
     if strategy == JOINT:
         columns = zip(*(vars(task).values() for task in tasks), strict=True)
         tasks = [forgetting.Task(*([row for part in parts for row in part] for parts in columns))]
-    options: dict[str, Any] = {"tuning": model.tuning, "repeats": 1, "seed": seed}
-    trackers = {
-        strategy: forgetting.Tracker(
-            model.learner, tasks, interfaces=_INTERFACES[strategy], **options
-        )
-    }
-    if (kind, strategy) == ("encoder", SEQUENTIAL):
-        trackers[BY_TASK] = forgetting.Tracker(model.learner, tasks, incremental="task", **options)
+    tracker_of = partial(forgetting.Tracker, model.learner, tasks, repeats=1, seed=seed)
+    trackers = [(strategy, tracker_of(interfaces=_INTERFACES[strategy]))]
+    if strategy == SEQUENTIAL:
+        trackers.append((strategy, tracker_of(interfaces=["jlt_within_task"], tuning=model.tuning)))
+        if kind == "encoder":
+            trackers.append((BY_TASK, tracker_of(incremental="task")))
     stored: dict[Any, str] = {}
     for task in tasks:
         texts = task.train_inputs + [*stored.values()] * 4
@@ -76,12 +75,12 @@ def measure(setup: Setup, kind: str, strategy: str, seed: int) -> dict[str, Any]
         _train(model, texts, labels, is_frozen=strategy == FROZEN, seed=seed)
         if strategy == REPLAY:
             stored |= dict(zip(task.train_labels, task.train_inputs, strict=True))
-        for tracker in trackers.values():
+        for _, tracker in trackers:
             tracker.after_task()
-    return {
-        name: {k: t.scores for k, t in tracker.report().items()}
-        for name, tracker in trackers.items()
-    }
+    scores: dict[str, Any] = defaultdict(dict)
+    for name, tracker in trackers:
+        scores[name] |= {interface: found.scores for interface, found in tracker.report().items()}
+    return scores
 
 
 def _train(
