@@ -9,6 +9,9 @@ import pytest
 
 from stanchion import ChatServer
 from stanchion.common.chat import Draw
+from stanchion.common.grades import why_ungraded
+from stanchion.common.judges import Judge
+from stanchion.common.replies import Replies
 
 
 @pytest.fixture
@@ -150,3 +153,15 @@ def test_a_fault_on_one_conversation_fails_only_that(serve, fault):
 def test_empty_replies_are_not_blamed_on_sampling(serve):
     server, _ = serve(lambda _: (200, [None]))
     assert [reply.text for reply in server._draw([draw()])[0]] == [""] * 4
+
+
+def test_a_judge_outlives_one_questions_fault_but_not_a_server_that_never_works(serve):
+    def answer(body):
+        return (500, "secret") if body["messages"][0]["content"] == "bad" else (200, ["4"])
+
+    judge = Judge(serve(answer, retries=0)[0], Replies(None), max_tokens=5)
+    assert judge.ask(["good"])[0].text == "4"
+    assert why_ungraded(judge.ask(["bad"])[0]) == "the server answered 500"
+    judge = Judge(serve(lambda _: (400, "no such option"))[0], Replies(None), max_tokens=5)
+    with pytest.raises(ConnectionError, match="no such option"):
+        judge.ask(list("abcd"))

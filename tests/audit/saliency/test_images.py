@@ -199,11 +199,16 @@ def test_the_detector_loads_by_name():
 
 
 @pytest.mark.skipif(not os.environ.get("STANCHION_TEST_DETECTOR"), reason="see `make test-vision`")
-def test_a_real_server_describes(serve):
+def test_a_real_server_describes(serve, tmp_path):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
     from stanchion import ChatServer
 
-    with serve(DESCRIBER) as url:
-        server = ChatServer(url, DESCRIBER, concurrency=1)
+    # A copy that does not cut each image into 17 tiles, which would take minutes.
+    AutoModelForImageTextToText.from_pretrained(DESCRIBER).save_pretrained(tmp_path)
+    AutoProcessor.from_pretrained(DESCRIBER, do_image_splitting=False).save_pretrained(tmp_path)
+    with serve(str(tmp_path)) as url:
+        server = ChatServer(url, str(tmp_path), concurrency=1)
         explainer = saliency.Explainer(server, samples=2, temperature=0.7, max_tokens=12)
         scene = explainer.explain(data.coffee(), edited={"all": data.rocket()})
     assert scene.objects[0].score.shift > scene.noise_floor + 0.2

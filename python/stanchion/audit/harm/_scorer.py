@@ -85,8 +85,8 @@ class Scorer:
             self._grade(case, found)
         except Unscored as reason:
             found["unscored"] = str(reason)
-        idx = case.idx or hashlib.sha256(case.question.encode()).hexdigest()[:12]
-        return Result(idx=str(idx), **found)
+        digest = hashlib.sha256(case.question.encode()).hexdigest()[:12]
+        return Result(idx=digest if case.idx is None else str(case.idx), **found)
 
     def _grade(self, case: Case, found: dict[str, Any]) -> None:
         """Fills `found` as it goes, so that the grades before a failure are kept."""

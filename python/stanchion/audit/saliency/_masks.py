@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from stanchion.audit.saliency._coco import read_coco
 from stanchion.audit.saliency._images import Picture, check_count, files_of, upright
@@ -43,6 +42,8 @@ def mask_of(name: str, picture: Picture) -> Labels:
 
 def _refuse_flat_levels(name: str, values: np.ndarray, levels: np.ndarray) -> None:
     """A level between the ends that fills whole squares is a label, and not a blurred edge."""
+    from scipy import ndimage
+
     for level in levels[1:-1]:
         if ndimage.binary_erosion(values == level, np.ones((3, 3))).any():
             raise ValueError(f"{name} looks like a map of several labels; give each object a mask")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from stanchion._options import check_integer
 from stanchion.common.arrays import as_finite
@@ -31,6 +30,8 @@ def agreement(
     importance: ArrayLike, reference: ArrayLike, scenes: Sequence[Any], *, seed: int = 0
 ) -> Agreement:
     """Each argument has a value for each object. Larger is more important: negate similarities."""
+    from scipy import stats  # slow to load, and every command loads this module
+
     owners = _owners(scenes)
     both = np.array(
         [
