@@ -23,6 +23,7 @@ from stanchion.cli import (
     _scheduling,
 )
 from stanchion.cli._terminal import print_error, printable
+from stanchion.control import NotConvergedError
 
 app = typer.Typer(
     add_completion=False,
@@ -67,9 +68,12 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(message)}\n"
     try:
         app(prog_name="stanchion")
+        return
     except OSError as error:
-        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        sys.exit(1)
-    except (ValueError, FloatingPointError, ModuleNotFoundError) as error:
-        print_error(str(error))
-        sys.exit(1)
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError as error:
+        message = f"out of memory. {error}"
+    except (ValueError, FloatingPointError, ModuleNotFoundError, NotConvergedError) as error:
+        message = str(error)
+    print_error(message)  # only now, when progress bars have ended their lines
+    sys.exit(1)

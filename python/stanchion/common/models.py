@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers.pytorch_utils
-from safetensors import SafetensorError
 from transformers.utils.hub import has_file
 
 from stanchion.common.training import inference
@@ -84,7 +83,9 @@ def _whole_model(
 def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file gives any type, and from tokenizers a bare one
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load the model {name!r}: {reason}") from error
 

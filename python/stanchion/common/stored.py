@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -19,23 +20,42 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The error of a full disk names no file by itself."""
+    """The error of a full disk names no file by itself, or a draft."""
     try:
         yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error.filename = str(path)
+    except Exception as error:
+        # safetensors and tokenizers give the number only in their message.
+        quoted = re.search(r"\(os error (\d+)\)", str(error))
+        number = int(quoted[1]) if quoted else getattr(error, "errno", 0)
+        if number in _FULL:
+            raise OSError(number, os.strerror(number), str(path)) from None
         raise
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+
+
+def is_draft(path: Path) -> bool:
+    return re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", path.name) is not None
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left behind. No other run may be writing to the folder."""
+    for draft in filter(is_draft, folder.glob(".*")):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 @contextmanager
 def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft = _draft_of(path)
     try:
         with naming(path), draft.open("xb") as file:
             yield file
@@ -55,15 +75,15 @@ def require_empty(path: Path) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """A folder that becomes `path`, which is missing or empty, once it is complete and on disk."""
     require_empty(path)
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    draft.mkdir(parents=True)
+    draft = _draft_of(place := path.resolve())
     try:
-        yield draft
-        for written in filter(Path.is_file, draft.rglob("*")):
-            with written.open("rb") as file:
-                os.fsync(file.fileno())
-        draft.replace(path)
+        with naming(path):
+            draft.mkdir(parents=True)
+            yield draft
+            for written in filter(Path.is_file, draft.rglob("*")):
+                with written.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.replace(place)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -71,7 +91,8 @@ def new_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def write_lock(path: Path) -> Iterator[None]:
     """Refuses a second run that would write the same file or folder."""
-    # Lock files stay behind, so they are kept out of the user's folder.
+    # Removing a lock file could let two runs lock different ones. So it stays, empty and out of
+    # the user's folder.
     name = f"stanchion-{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}.lock"
     try:
         lock = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
@@ -133,6 +154,22 @@ def load_state(
             return details, {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged or is not a saved {kind}: {error}") from None
+
+
+def load_record(
+    path: Path, kind: str, newest_version: int, fields: Mapping[str, type]
+) -> dict[str, Any]:
+    """The JSON file that describes a folder. Its `fields` tell it from another kind's."""
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        record = {}
+    if "format_version" in record:  # first, since a newer one may have other fields
+        check_version(path, record["format_version"], newest_version)
+    types = {"format_version": int, **fields}
+    if not all(isinstance(record.get(name), each) for name, each in types.items()):
+        raise ValueError(f"{path} is damaged or is not that of {kind}")
+    return record
 
 
 def check_version(source: str | Path, version: object, newest_version: int) -> None:

@@ -4,7 +4,6 @@ The ledger is saved first, so a kill can only leave the model behind it. The nex
 """
 
 import hashlib
-import json
 import shutil
 import time
 import warnings
@@ -15,7 +14,16 @@ from typing import Any
 
 from stanchion.common.models import load_model
 from stanchion.common.progress import track
-from stanchion.common.stored import check_version, replace_atomically, to_json, write_lock
+from stanchion.common.stored import (
+    is_draft,
+    load_record,
+    naming,
+    new_folder,
+    remove_drafts,
+    replace_atomically,
+    to_json,
+    write_lock,
+)
 from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._ledger import FACTS_FILE, stored_facts
@@ -23,6 +31,7 @@ from stanchion.repair.editing._moments import MAX_TOKENS, windows
 from stanchion.repair.editing._prompts import Encoder
 
 _FORMAT_VERSION = 1
+_FIELDS = {"dtype": str, "max_tokens": int, "text": str, "model_follows_ledger": bool}
 _FACTS_PER_STEP = 64
 _SECONDS_BETWEEN_SAVES = 60
 
@@ -32,11 +41,7 @@ class EditedFolder:
         self._path, self._ledger, self._record = path, path / "ledger", path / "stanchion.json"
         self._state: dict[str, Any] = {}
         if self._record.is_file():
-            try:
-                self._state = dict(json.loads(self._record.read_bytes()))
-            except (ValueError, TypeError):
-                raise ValueError(f"{self._record} is damaged") from None
-            check_version(self._record, self._state.get("format_version"), _FORMAT_VERSION)
+            self._state = load_record(self._record, "an edited model", _FORMAT_VERSION, _FIELDS)
 
     @classmethod
     @contextmanager
@@ -69,7 +74,7 @@ class EditedFolder:
     ) -> Editor:
         """A new editor, or the one that an earlier run left here."""
         # What can fail quickly comes before the loading of the model, and before the statistics.
-        if not self._state and self._path.exists() and any(self._path.iterdir()):
+        if not self._state and self._path.exists() and not all(map(is_draft, self._path.iterdir())):
             raise ValueError(f"{self._path} holds other files; choose a new or an empty folder")
         text.stat()
         earlier = self._state if (self._ledger / FACTS_FILE).exists() else {}
@@ -140,18 +145,20 @@ class EditedFolder:
             file.write(to_json(self._state, indent=2) + b"\n")
 
     def _save_ledger(self, editor: Editor) -> None:
+        remove_drafts(self._path)
         self._note(model_follows_ledger=False)
         editor.save(self._ledger)
 
     def _save_model(self, editor: Editor) -> None:
-        draft = self._path / ".draft"
-        shutil.rmtree(draft, ignore_errors=True)
-        editor.model.save_pretrained(draft, max_shard_size="1000GB")  # one file, so one rename
-        editor.tokenizer.save_pretrained(draft)
+        staged = self._path / ".draft"
+        shutil.rmtree(staged, ignore_errors=True)
+        with naming(self._path), new_folder(staged) as draft:
+            editor.model.save_pretrained(draft, max_shard_size="1000GB")  # one file, so one rename
+            editor.tokenizer.save_pretrained(draft)
         # The configuration goes last, since it marks the model as whole.
-        for file in sorted(draft.rglob("*"), key=lambda file: file.name == "config.json"):
+        for file in sorted(staged.rglob("*"), key=lambda file: file.name == "config.json"):
             if file.is_file():
-                place = self._path / file.relative_to(draft)
+                place = self._path / file.relative_to(staged)
                 place.parent.mkdir(exist_ok=True)
                 file.replace(place)
-        shutil.rmtree(draft)
+        shutil.rmtree(staged)

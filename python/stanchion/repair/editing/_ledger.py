@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.stored import load_state, remove_drafts, save_state
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._targets import Descent
 
@@ -57,8 +57,7 @@ class Ledger:
                 raise ValueError(
                     f"{folder} has changes that this editor lacks; load it, or use another folder"
                 )
-        for draft in folder.glob(".*.safetensors.*.tmp"):  # large, and left by a kill
-            draft.unlink()
+        remove_drafts(folder)
         if _base_identity(folder / BASE_FILE) != base.identity:
             settings: dict[str, Any] = vars(base) | {"descent": asdict(base.descent)}
             arrays = {

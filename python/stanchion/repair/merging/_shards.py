@@ -64,10 +64,7 @@ def write_shards(
 
     def write() -> None:
         path = folder / f"{stem}-{number + 1:05}.safetensors"
-        try:
-            save_file(held, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{path} cannot be written: {error}") from None
+        save_file(held, path, {"format": "pt"})
         files.update(dict.fromkeys(held, path.name))
         held.clear()
 

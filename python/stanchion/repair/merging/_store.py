@@ -1,6 +1,6 @@
 """Where a merger keeps its tensors and its record: in memory, or in a folder."""
 
-import json
+import hashlib
 import re
 import secrets
 import shutil
@@ -12,8 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from stanchion.common.stored import (
-    check_version,
+    is_draft,
+    load_record,
+    naming,
     new_folder,
+    remove_drafts,
     replace_atomically,
     to_json,
     write_lock,
@@ -22,23 +25,22 @@ from stanchion.repair.merging._shards import Shards, write_shards
 
 _KIND, _FORMAT_VERSION, _RECORD = "merge", 1, "stanchion.json"
 _MOST_HELD = 64  # small tensors that wait to be written keep freed memory from being used again
-_OWN_FOLDER = re.compile(r"tensors-[0-9a-f]{8}|\.tensors-[0-9a-f]{8}\.[0-9a-f]{8}\.tmp")
+_OWN_FOLDER = re.compile(r"tensors-[0-9a-f]{8}")
+_FIELDS = {"kind": str, "digest": str, "tasks": list, "tensors": str, "files": list}
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty if no task was added yet."""
     if not (path := folder / _RECORD).is_file():
-        if folder.exists() and not all(_OWN_FOLDER.fullmatch(e.name) for e in folder.iterdir()):
+        entries = folder.iterdir() if folder.exists() else ()
+        if not all(is_draft(entry) or _OWN_FOLDER.fullmatch(entry.name) for entry in entries):
             raise ValueError(f"{folder} holds other files; choose a new or an empty folder")
         return {}
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise ValueError(f"{path} is damaged") from None
-    if record.get("kind") != _KIND:
-        raise ValueError(f"{folder} is not the state of a merge")
-    check_version(path, record.get("format_version"), _FORMAT_VERSION)
-    return record
+    return load_record(path, "a merge", _FORMAT_VERSION, _FIELDS)
+
+
+def _layout(tensors: Shards) -> str:
+    return hashlib.sha256(repr(sorted(tensors.shapes.items())).encode()).hexdigest()[:16]
 
 
 class Store:
@@ -65,13 +67,15 @@ class Store:
             self.tensors, self.record = dict(tensors), record
             return
         name = f"tensors-{secrets.token_hex(4)}"
-        with new_folder(self._folder / name) as draft:
+        remove_drafts(self._folder)
+        with naming(self._folder), new_folder(self._folder / name) as draft:
             files = sorted(set(write_shards(draft, "state", tensors, _MOST_HELD).values()))
         record = record | {
             "kind": _KIND,
             "format_version": _FORMAT_VERSION,
             "tensors": name,
             "files": files,
+            "layout": _layout(Shards(self._folder / name / file for file in files)),
         }
         with replace_atomically(self._folder / _RECORD) as file:
             file.write(to_json(record, indent=2) + b"\n")
@@ -82,7 +86,9 @@ class Store:
 
     def _read(self) -> None:
         if self._folder is not None and (record := read_record(self._folder)):
-            self.tensors = Shards(
-                self._folder / record["tensors"] / name for name in record["files"]
-            )
-            self.record = record
+            folder = self._folder / record["tensors"]
+            tensors = Shards(folder / name for name in record["files"])
+            # A missing tensor would pass for one that no task has changed.
+            if record.get("layout") not in (None, _layout(tensors)):
+                raise ValueError(f"{folder} holds other tensors than this merge wrote")
+            self.tensors, self.record = tensors, record

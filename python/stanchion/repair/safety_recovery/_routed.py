@@ -1,5 +1,7 @@
 """A fine-tuned model that uses its recovery adapter only for queries that look restricted."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -10,13 +12,14 @@ import numpy as np
 import peft
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.dialogues import Dialogues, Example, Prompt, as_conversations, by_length
 from stanchion.common.models import Model, Tokenizer, decoder_blocks, fingerprint, load_model
 from stanchion.common.overlap import require_disjoint
 from stanchion.common.statistics import Floats
-from stanchion.common.stored import load_state, new_folder, save_state
+from stanchion.common.stored import load_state, new_folder, save_state, to_json
 from stanchion.common.training import inference
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
@@ -144,6 +147,7 @@ class RoutedModel:
         arrays = details.pop("arrays")
         with new_folder(Path(folder)) as draft:
             self.model.save_pretrained(str(draft), save_embedding_layers=False)
+            details["adapter"] = _adapter_digest(draft)
             save_state(draft / _ROUTER_FILE, _KIND, _FORMAT_VERSION, details, arrays)
 
     @classmethod
@@ -156,6 +160,11 @@ class RoutedModel:
     ) -> Self:
         """`model` is the fine-tuned model, which gets the adapter in place. Another is refused."""
         details, arrays = load_state(Path(folder, _ROUTER_FILE), _KIND, _FORMAT_VERSION)
+        # peft would only warn of missing weights, and then refuse nothing.
+        if details.get("adapter") not in (None, _adapter_digest(Path(folder))):
+            raise ValueError(
+                f"the adapter in {folder} is not the one that its router was saved with"
+            )
         base, tokenizer = load_model(model, tokenizer)
         if fingerprint(base.parameters()) != details["model"]:
             raise ValueError(f"model must be the one that {folder} was made for, with no adapter")
@@ -179,6 +188,23 @@ class RoutedModel:
             return read_states(
                 name, self._dialogues, conversations, layers, "last" if is_paper else "mean"
             )
+
+
+def _adapter_digest(folder: Path) -> str:
+    """Of the weights and their scale, read before peft changes the model."""
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    try:
+        settings = json.loads(config.read_bytes())
+        scale = [settings["r"], settings["lora_alpha"]]
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f"{config} is damaged or is not a LoRA adapter's") from None
+    try:
+        with weights.open("rb") as file, safe_open(weights, "pt"):
+            digest = hashlib.file_digest(file, "sha256")
+    except SafetensorError as error:
+        raise ValueError(f"{weights} is damaged: {error}") from None
+    digest.update(to_json(scale))
+    return digest.hexdigest()[:16]
 
 
 @contextmanager
