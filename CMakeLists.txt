@@ -35,7 +35,7 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 set(SIMD_SOURCES
   cpp/aggregate/combine_simd.cpp
   cpp/aggregate/distances_simd.cpp
-  cpp/edit/strip_simd.cpp
+  cpp/edit/tile_simd.cpp
   cpp/procrustes/batch_simd.cpp
   cpp/scheduler/sort_simd.cpp
   cpp/wasserstein/pair_simd.cpp)

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "edit/tile.hpp"
+
 namespace stanchion::edit {
 
 // The edit in row `row` of a call cannot be made.
@@ -18,15 +20,15 @@ struct Rejected : std::runtime_error {
 
 template <class T>
 struct Plan {
-  std::vector<double> s;  // the diagonal factor, once the updates are made
-  int updates = 0;
-  std::vector<T> c, v;  // see StripWork
+  std::vector<double> s;  // the diagonal factor, once the updates are made; zero beside Δᵀ
+  int count = 0;
+  std::vector<Update<T>> updates = {};  // (tiles, count)
 };
 
-// `products` holds each key times the matrix, by `entry_at`: Uᵀk in the first s.size() columns,
-// and then Δk - r. `weight` is 1 to add and -1 to remove. Rows are reported from `first_row` on.
+// `products` is (s.size(), padded keys), and holds each key times the matrix: Uᵀk, and then Δk - r.
+// `weight` is 1 to add and -1 to remove. Rows are reported from `first_row` on.
 template <class T>
-Plan<T> plan_edits(std::vector<double> s, const std::vector<double>& products, int columns,
-                   double weight, std::size_t first_row);
+Plan<T> plan_edits(std::vector<double> s, std::vector<double> products, int count, double weight,
+                   std::size_t first_row);
 
 }  // namespace stanchion::edit

@@ -1,7 +1,7 @@
 // Recursive least squares for model edits: Δ = R Kᵀ (A + K Kᵀ)⁻¹, as keys K and targets R change.
 //
 // The inverse is kept as U diag(s) Uᵀ, with U unit upper triangular. An edit changes every row of
-// U and of Δᵀ by one rule, so both form one matrix [U | Δᵀ], stored in strips of rows.
+// U and of Δᵀ by one rule, so both form one matrix [U | Δᵀ], stored in strips of tiles.
 //
 // An edit needs the product of its key with that matrix before it can change any of it. To read
 // memory only once, the change waits as a plan, and is made by the pass that multiplies the next
@@ -32,14 +32,17 @@ class Solver {
   void read_delta(T* delta);
 
  private:
-  int strips() const;
-  T* strip(int index) const;
-  std::size_t bytes() const;
+  int strips() const { return width_ / kTileRows<T>; }
+  std::size_t entry_count() const;
+  // Strips start at the diagonal: `column` is not left of it.
+  T* tile(int strip, int column) const;
 
   void edit_block(const double* keys, const double* targets, int count, double weight,
                   std::size_t first_row);
-  // Carries out the waiting plan, and returns the keys' products with the result.
+  // Both carry out the waiting plan, and return the keys' products with the result, as
+  // (columns, padded keys). `sweep` does so in one pass, for few keys or none.
   std::vector<double> sweep(const double* keys, int count);
+  std::vector<double> multiply_block(const double* keys, int count);
 
   const int in_features_, out_features_;
   const int width_, columns_;  // of U and of the whole matrix, with padding

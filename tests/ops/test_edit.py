@@ -58,10 +58,10 @@ def test_values_worked_by_hand(backend):
     "shape", [(1, 1), (2, 33), (63, 5), (64, 32), (65, 1), (131, 70), (1100, 9)]
 )
 def test_any_shape_equals_the_batch(backend, sized, dtype, shape):
-    count = sized(75, 8)
+    count = sized(250, 8)
     regularizer, keys, targets = problem(count, sized(shape[0], min(shape[0], 140)), shape[1])
     solver = ops.EditSolver(regularizer, shape[1], dtype=dtype, backend=backend)
-    for rows in np.split(np.arange(count), [1, 2, 2, 7, 39]):
+    for rows in np.split(np.arange(count), [1, 2, 2, 7, 23, 40, 96]):
         solver.add(keys[rows], targets[rows])
     assert solver.delta.dtype == dtype
     assert error(solver, batch(regularizer, keys, targets)) < TOLERANCE[dtype] / 10
@@ -119,7 +119,7 @@ def spoil(array, value):
 
 @every_backend
 @both_types
-@pytest.mark.parametrize("count", [1, 20, 70])
+@pytest.mark.parametrize("count", [1, 20, 150])
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -137,7 +137,7 @@ def spoil(array, value):
     ],
 )
 def test_a_rejected_call_changes_nothing(backend, sized, dtype, count, call, message):
-    held, count = sized((90, count), (2, 1 + count // 40))
+    held, count = sized((160, count), (2, 1 + count // 80))
     regularizer, keys, targets = problem(held + sized(10, 1), sized(70, 9), 3)
     solver, twin = (ops.EditSolver(regularizer, 3, dtype=dtype, backend=backend) for _ in "ab")
     for each in (solver, twin):
@@ -151,7 +151,7 @@ def test_a_rejected_call_changes_nothing(backend, sized, dtype, count, call, mes
 
 @every_kernel
 def test_a_removal_that_would_leave_no_digits_is_refused_by_row(backend, sized):
-    safe = sized(40, 4)
+    safe = sized(140, 4)
     solver = ops.EditSolver(np.eye(safe + 10), 1, backend=backend)
     keys, targets = np.diag([1.0] * safe + [1e6] * 10), np.ones((safe + 10, 1))
     solver.add(keys, targets)
