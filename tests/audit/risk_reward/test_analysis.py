@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -155,3 +156,18 @@ def test_the_interval_holds_the_estimate_when_tasks_are_noisy():
         rr.analyze(tasks, rated(tasks, rewards, risks), resamples=200).panels["human"].jaggedness
     )
     assert 2 < found.low < found.value * 0.9 < found.value * 1.1 < found.high
+
+
+def test_memory_follows_the_ratings_and_not_raters_times_tasks():
+    def peak(count):
+        tasks = [rr.Task(f"15-{k // 20:04}.00", str(k), "Code.") for k in range(20 * count)]
+        parts = [tasks[20 * k : 20 * k + 20] for k in range(count)]
+        ratings = [r for k, own in enumerate(parts) for r in rated(own, [3] * 20, [2] * 20, str(k))]
+        tracemalloc.start()
+        try:
+            rr.analyze(tasks, ratings, resamples=0)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(200) < 15 * peak(20)

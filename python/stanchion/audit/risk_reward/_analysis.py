@@ -9,7 +9,7 @@ import numpy as np
 
 from stanchion._options import check_integer, check_number
 from stanchion.audit.risk_reward._agreement import Agreement, agreement
-from stanchion.audit.risk_reward._frontier import Catalogue, Frontier
+from stanchion.audit.risk_reward._frontier import Catalogue, Frontier, Levels
 from stanchion.audit.risk_reward._plot import draw_frontiers
 from stanchion.audit.risk_reward._ratings import KINDS, Rating
 from stanchion.audit.risk_reward._tasks import Task, Weighting, filled, index_of, weights_of
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _AXES = ("reward", "risk")
+_Given = dict[int, tuple[float, float]]  # a rater's reward and risk, by task
 
 
 @dataclass(frozen=True)
@@ -69,18 +70,14 @@ def analyze(
         check_integer("resamples", resamples, 0),
         check_integer("seed", seed, 0),
     )
-    kinds, levels, given = _by_rater(ratings, index)
-    raters = {
-        name: Rater(
-            kinds[name],
-            len(given[name]),
-            int(np.isnan(own[:, [*given[name]]]).any(0).sum()),
-            catalogue.frontier(own[:, None], *options),
-        )
-        for name, own in levels.items()
-    }
+    kinds, given = _by_rater(ratings, index)
+    raters = {}
+    for name, own in given.items():
+        levels = _levels([own])
+        unscored = int(np.isnan(levels.values).any(0).sum())
+        raters[name] = Rater(kinds[name], len(own), unscored, catalogue.frontier(levels, *options))
     stacks = {
-        kind: np.stack([levels[name] for name in levels if kinds[name] == kind], axis=1)
+        kind: _levels([own for name, own in given.items() if kinds[name] == kind])
         for kind in KINDS
         if kind in kinds.values()
     }
@@ -88,22 +85,40 @@ def analyze(
     if not any(panel.tasks for panel in panels.values()):
         raise ValueError("no task has both a reward and a risk")
     agreements = {
-        kind: dict(zip(_AXES, map(agreement, s), strict=True)) for kind, s in stacks.items()
+        kind: dict(zip(_AXES, map(agreement, _packed(s)), strict=True))
+        for kind, s in stacks.items()
     }
     if len(stacks) > 1:
-        means = [np.ma.masked_invalid(stack).mean(1).filled(np.nan) for stack in stacks.values()]
+        means = [stack.means(len(index)) for stack in stacks.values()]
         rounded = np.floor(np.stack(means, axis=1) + 0.5)
         agreements["between"] = dict(zip(_AXES, map(agreement, rounded), strict=True))
     unmatched = None if usage is None else usage.unmatched
     return Analysis(panels, raters, agreements, stated.count(None), unmatched)
 
 
+def _levels(raters: list[_Given]) -> Levels:
+    return Levels(
+        np.repeat(range(len(raters)), [len(own) for own in raters]),
+        np.array([task for own in raters for task in own]),
+        np.array([pair for own in raters for pair in own.values()], float).T,
+    )
+
+
+def _packed(levels: Levels) -> Floats:
+    """(2, the most ratings of one task, tasks). Agreement does not ask who gave which."""
+    order = levels.tasks.argsort(kind="stable")
+    tasks = levels.tasks[order]
+    places = np.arange(len(tasks)) - tasks.searchsorted(tasks)
+    table = np.full((2, places.max() + 1, tasks.max() + 1), np.nan)
+    table[:, places, tasks] = levels.values[:, order]
+    return table
+
+
 def _by_rater(
     ratings: Iterable[Rating], index: dict[tuple[str, str], int]
-) -> tuple[dict[str, str], dict[str, Floats], dict[str, set[int]]]:
+) -> tuple[dict[str, str], dict[str, _Given]]:
     kinds: dict[str, str] = {}
-    levels: dict[str, Floats] = {}
-    given: dict[str, set[int]] = {}
+    given: dict[str, _Given] = {}
     strangers = []
     for rating in ratings:
         name, k = rating.rater, index.get((rating.occupation, rating.task_id))
@@ -112,15 +127,12 @@ def _by_rater(
             continue
         if kinds.setdefault(name, rating.rater_kind) != rating.rater_kind:
             raise ValueError(f"the rater {name!r} is given as both human and model")
-        if name not in levels:
-            levels[name], given[name] = np.full((2, len(index)), np.nan), set()
-        if k in given[name]:
+        if k in given.setdefault(name, {}):
             raise ValueError(f"{name!r} rated task {rating.task_id} of {rating.occupation} twice")
-        given[name].add(k)
-        levels[name][:, k] = rating.reward or np.nan, rating.risk or np.nan
-    if not levels:
+        given[name][k] = rating.reward or np.nan, rating.risk or np.nan
+    if not given:
         raise ValueError("no rating is of one of the tasks; use the O*NET release that was rated")
     if strangers:
         message = f"{len(strangers):,} ratings are of other tasks, such as {strangers[0]}"
         warnings.warn(f"{message}, and are left out", stacklevel=3)
-    return kinds, levels, given
+    return kinds, given

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from stanchion.audit.risk_reward._tasks import Task
 from stanchion.common.statistics import Estimate, Floats, percentile_interval
@@ -67,44 +68,58 @@ class Frontier:
         return self.bands[len(LEVELS) * LEVELS.index(reward) + LEVELS.index(risk)]
 
 
+class Levels(NamedTuple):
+    """One entry per rating, since each rater of a crowd sees few of the tasks."""
+
+    raters: np.ndarray  # numbered from 0
+    tasks: np.ndarray
+    values: Floats  # (2, ratings): rewards, then risks, with NaN for none
+
+    def means(self, count: int) -> Floats:
+        """(2, tasks)."""
+        parts = np.nan_to_num(self.values), ~np.isnan(self.values)
+        sums, counts = ([np.bincount(self.tasks, axis, count) for axis in part] for part in parts)
+        return _means(np.array(sums, float), np.array(counts, float))
+
+
 class Catalogue:
     """The tasks, which every panel's frontier shares."""
 
     def __init__(
         self, tasks: Sequence[Task], weights: Sequence[float], usage: Floats | None
     ) -> None:
-        self._tasks, self._weights, self._usage = tasks, np.array(weights), usage
+        self._tasks, self._weights = tasks, np.array(weights)
+        self._usage = np.full(len(tasks), np.nan) if usage is None else usage
         self._owners = np.unique([task.occupation for task in tasks], return_inverse=True)[1]
+        self._sizes = np.bincount(self._owners)
+        self._matched = None if usage is None else np.bincount(self._owners, usage >= 0)
 
-    def frontier(self, levels: Floats, risk_weight: float, resamples: int, seed: int) -> Frontier:
-        """`levels` is (2, raters, tasks): rewards, then risks."""
-        means = _means(np.nansum(levels, 1), (~np.isnan(levels)).sum(1))
-        rated = np.flatnonzero(~np.isnan(means).any(0))
-        rated = rated[self._owners[rated].argsort(kind="stable")]
-        usage = np.full(len(self._tasks), np.nan) if self._usage is None else self._usage
+    def frontier(self, levels: Levels, risk_weight: float, resamples: int, seed: int) -> Frontier:
+        listed, places = np.unique(levels.tasks, return_inverse=True)
+        own = levels._replace(tasks=places)
+        means = own.means(len(listed))
+        kept = np.flatnonzero(~np.isnan(means).any(0))
+        kept = kept[self._owners[listed[kept]].argsort(kind="stable")]
+        rated, means = listed[kept], means[:, kept]
+        usage = self._usage[rated]
         tasks = [
             RatedTask(self._tasks[k], g, r, float(self._weights[k]), None if u != u else u)
-            for k, (g, r), u in zip(
-                rated.tolist(), means.T[rated].tolist(), usage[rated].tolist(), strict=True
-            )
+            for k, (g, r), u in zip(rated.tolist(), means.T.tolist(), usage.tolist(), strict=True)
         ]
         return Frontier(
             tasks,
             self._occupations(rated, means, risk_weight),
-            _bands(means[:, rated], np.nan_to_num(usage[rated])),
-            self._jaggedness(rated, levels, resamples, seed),
+            _bands(means, np.nan_to_num(usage)),
+            self._jaggedness(rated, _by_task_and_rater(own, kept), resamples, seed),
         )
 
     def _occupations(self, rated: np.ndarray, means: Floats, price: float) -> list[Occupation]:
-        (rewards, risks), found = (
-            _scores(self._owners[rated], self._weights[rated], means[:, rated]),
-            [],
-        )
-        for owner, reward, risk in zip(np.unique(self._owners[rated]), rewards, risks, strict=True):
-            own, listed = rated[self._owners[rated] == owner], self._owners == owner
+        owners, found = self._owners[rated], []
+        rewards, risks = _scores(owners, self._weights[rated], means)
+        spans = np.unique(owners, return_index=True, return_counts=True)
+        for owner, first, count, reward, risk in zip(*spans, rewards, risks, strict=True):
             gains = np.array([rewards - reward, risk - risks])
-            riskiest = self._tasks[own[means[1, own].argmax()]]
-            matched = None if self._usage is None else int((self._usage[listed] >= 0).sum())
+            riskiest = self._tasks[rated[first + means[1, first : first + count].argmax()]]
             found.append(
                 Occupation(
                     code=riskiest.occupation,
@@ -114,24 +129,24 @@ class Catalogue:
                     net=float(reward - price * risk),
                     is_pareto=not ((gains > -_TIE).all(0) & (gains > _TIE).any(0)).any(),
                     riskiest_task=riskiest.text,
-                    rated_tasks=len(own),
-                    tasks=int(listed.sum()),
-                    tasks_in_index=matched,
+                    rated_tasks=int(count),
+                    tasks=int(self._sizes[owner]),
+                    tasks_in_index=None if self._matched is None else int(self._matched[owner]),
                 )
             )
         return sorted(found, key=lambda occupation: -occupation.net)
 
-    def _jaggedness(self, rated: np.ndarray, levels: Floats, resamples: int, seed: int) -> Estimate:
-        own, owners = levels[..., rated], np.unique(self._owners[rated], return_inverse=True)[1]
-        given, sums, weights = 1.0 * ~np.isnan(own), np.nan_to_num(own), self._weights[rated]
+    def _jaggedness(self, rated: np.ndarray, table: Any, resamples: int, seed: int) -> Estimate:
+        owners = np.unique(self._owners[rated], return_inverse=True)[1]
+        weights = self._weights[rated]
 
         def ratio(chosen: Any, rater_counts: np.ndarray) -> float:
-            means = _means(rater_counts @ sums, rater_counts @ given)
+            means = _means(*(table @ rater_counts).reshape(2, 2, len(rated)))
             scores = _scores(owners[chosen], weights[chosen], means[:, chosen])
             reward, risk = scores.std(1) if scores.size else (0, 0)
             return float(risk / reward) if reward > _TIE else np.nan
 
-        rng, raters = np.random.default_rng(seed), levels.shape[1]
+        rng, raters = np.random.default_rng(seed), table.shape[1]
         bounds = owners.searchsorted(owners), owners.searchsorted(owners, "right")
         value = ratio(slice(None), np.ones(raters))
         draws = np.array(
@@ -144,6 +159,13 @@ class Catalogue:
         if len(draws := draws[draws > 0]):
             draws *= value / np.median(draws)
         return percentile_interval(value, draws)
+
+
+def _by_task_and_rater(levels: Levels, tasks: np.ndarray) -> Any:
+    """Four sparse blocks of rows: the rewards, the risks, and whether each is given."""
+    blocks = *np.nan_to_num(levels.values), *(1.0 * ~np.isnan(levels.values))
+    places = levels.tasks, levels.raters
+    return sparse.vstack([sparse.csr_array((block, places))[tasks] for block in blocks], "csr")
 
 
 def _means(sums: Floats, counts: Floats) -> Floats:

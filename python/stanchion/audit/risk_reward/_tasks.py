@@ -105,7 +105,9 @@ def filled(tasks: Sequence[Task], weights: Sequence[float | None]) -> list[float
 
 
 def _task(row: Row) -> Task:
-    kind = (text_of(row, "task_type") or "").casefold()
-    is_core = kind == "core" if kind in ("core", "supplemental") else None
+    kind = text_of(row, "task_type") or ""
+    if kind.casefold() not in ("core", "supplemental", "", "n/a", "na", "nan", "null"):
+        raise ValueError(f"task_type must be Core, Supplemental or n/a, got {kind!r}")
+    is_core = {"core": True, "supplemental": False}.get(kind.casefold())
     title = text_of(row, "title") or ""
     return Task(*key_of_task(row), required(text_of, row, "task"), title, is_core=is_core)
