@@ -1,7 +1,8 @@
-"""Sets of rows that must have none in common."""
+"""Rows compared by their content."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,21 @@ def require_disjoint(sets: Mapping[str, Iterable[Any]]) -> None:
                 raise ValueError(
                     f"{other} and {name} must not overlap, but {other}[{place}] equals {name}[{k}]"
                 )
+
+
+def digest_of(rows: Iterable[Any]) -> str:
+    """The same in every process. Only texts, paths, numbers and arrays count, nested or not."""
+
+    def spelled(part: Hashable) -> str:
+        if isinstance(part, tuple | frozenset):
+            parts = [*map(spelled, part)]
+            return f"({','.join(parts if isinstance(part, tuple) else sorted(parts))})"
+        return repr(part) if isinstance(part, str | bytes | int | float | PurePath) else "?"
+
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(spelled(_content(row)).encode())
+    return digest.hexdigest()[:16]
 
 
 def _content(value: Any) -> Hashable:

@@ -99,3 +99,13 @@ def test_the_default_interfaces_are_those_that_the_arrays_allow():
     report = from_features(iter([snapshot(predictions=None)] * 3), **ROWS | {"train_labels": None})
     assert list(report) == ["spectral", "spectral_ari", "spectral_nmi"]
     assert len(report["spectral"].scores) == 3
+
+
+def test_a_probe_is_not_tested_on_its_own_rows_but_features_may_collapse():
+    def probe(features):
+        same = Snapshot(train_features=features, test_features=features.copy())
+        return from_features([same], interfaces=["probe"], **ROWS)["probe"]
+
+    with pytest.raises(ValueError, match="train_features must not be test_features"):
+        probe(snapshot().test_features)
+    assert probe(np.ones((120, 6))).scores.mean() == pytest.approx(100 / 6)

@@ -1,5 +1,6 @@
 import copy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,17 @@ def test_too_few_rows_are_refused_at_the_start():
         Tracker(learner, [Task(x, range(6), 2 * x, range(6))])
     with pytest.raises(ValueError, match="a probe needs two classes"):
         Tracker(learner, [Task(x, [0] * 6, 2 * x, [0] * 6)])
+
+
+@pytest.mark.parametrize("kind", [torch.clone, np.asarray, torch.Tensor.tolist])
+@pytest.mark.parametrize("split", ["train_inputs", "test_inputs"])
+def test_a_restart_on_other_inputs_is_refused(kind, split, tmp_path):
+    def start(scale):
+        last = replace(TASKS[2], **{split: kind(scale * getattr(TASKS[2], split))})
+        learner = Classifier(torch.as_tensor, nn.Linear(6, 6))
+        return Tracker(learner, [*TASKS[:2], last], interfaces=["head"], path=tmp_path / "scores")
+
+    start(2).after_task()
+    assert start(2).tasks_done == 1
+    with pytest.raises(ValueError, match="other tasks or options"):
+        start(3)

@@ -196,3 +196,10 @@ def test_forget_quality_by_counting():
     )
     with pytest.raises(ValueError, match="finite numbers"):
         unlearning.forget_quality([1, np.nan], [1])
+
+
+def test_scoring_refuses_a_forget_set_that_is_retained():
+    x, y = torch.eye(4), torch.arange(4) % 2
+    sets = {"forget": (x[:2], y[:2]), "retain": (x[1:], y[1:]), "test": (2 * x, y)}
+    with pytest.raises(ValueError, match=r"forget\[1\] equals retain\[0\]"):
+        unlearning.score_classifier(torch.nn.Linear(4, 2), **sets)

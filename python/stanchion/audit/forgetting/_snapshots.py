@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stanchion.audit.forgetting._features import PROBES
 from stanchion.audit.forgetting._report import Report
 from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
+from stanchion.ops._arrays import as_floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,10 @@ def from_features(
                     f"predictions must be {len(labels)} labels like those of test_labels"
                 )
             scores["head"] = np.array([test._replace(labels=labels).accuracies(predicted)])
+        if set(scorer.interfaces) & set(PROBES) and _are_the_same_rows(snapshot):
+            raise ValueError(
+                "train_features must not be test_features: a probe would be tested on its own rows"
+            )
         return scores | scorer.of_features(snapshot.train_features, snapshot.test_features)
 
     history: list[Scores] = []
@@ -73,3 +79,12 @@ def from_features(
             )
         history.append(score(snapshot))
     return scorer.report(history, score(untrained) if untrained else None)
+
+
+def _are_the_same_rows(snapshot: Snapshot) -> bool:
+    """Single rows may well coincide, and so do all those of a backbone that has collapsed."""
+    if snapshot.train_features is None or snapshot.test_features is None:
+        return False
+    train = as_floats("train_features", snapshot.train_features)
+    test = as_floats("test_features", snapshot.test_features)
+    return test.ndim == 2 and np.array_equal(train, test) and bool((test != test[:1]).any())

@@ -13,7 +13,7 @@ from stanchion.audit.forgetting._heads import Tuning, hits, tuned_copy
 from stanchion.audit.forgetting._learners import Classifier, LanguageModel, Learner, Readout
 from stanchion.audit.forgetting._report import Report
 from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
-from stanchion.common.overlap import require_disjoint
+from stanchion.common.overlap import digest_of, require_disjoint
 from stanchion.common.stored import load_state, save_state
 
 _KIND, _FORMAT_VERSION = "forgetting tracker", 1
@@ -85,10 +85,12 @@ class Tracker:
             [[c.tolist() for c in p] for p in columns.values()],
         )
         self._digest = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+        self._inputs = None if path is None else _inputs_digest(self._splits)
         self._scores: dict[int, Scores] = {}  # by the number of tasks trained
         if path is not None and Path(path).exists():
             details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
-            if details["settings"] != self._digest:
+            is_same_input = details.get("inputs") in (None, self._inputs)
+            if details["settings"] != self._digest or not is_same_input:
                 raise ValueError(
                     f"{path} was written for other tasks or options; choose another path"
                 )
@@ -127,7 +129,12 @@ class Tracker:
         scores |= self._scorer.of_features(train.features(), test.features())
         steps = self._scores | {done: scores}
         if self._path is not None:
-            details = {"settings": self._digest, "steps": list(steps), "names": list(scores)}
+            details = {
+                "settings": self._digest,
+                "inputs": self._inputs,
+                "steps": list(steps),
+                "names": list(scores),
+            }
             arrays = {f"{step}/{name}": a for step, row in steps.items() for name, a in row.items()}
             save_state(self._path, _KIND, _FORMAT_VERSION, details, arrays)
         self._scores = steps
@@ -167,6 +174,13 @@ class Tracker:
 
 def _rows(inputs: Any) -> Iterator[Any]:
     return (inputs[k : k + 1] for k in range(len(inputs)))
+
+
+def _inputs_digest(splits: dict[str, list[tuple[Any, Any]]]) -> str:
+    """Of lists and arrays. A data set that makes its rows may make others each time."""
+    sets = [inputs for parts in splits.values() for inputs, _ in parts]
+    held = [x for x in sets if isinstance(x, list | tuple) or hasattr(x, "__array__")]
+    return digest_of(row for inputs in held for row in _rows(inputs))
 
 
 def _split(name: str, tasks: Sequence[Task]) -> list[tuple[Any, Any]]:

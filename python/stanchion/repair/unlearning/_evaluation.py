@@ -14,7 +14,7 @@ from stanchion._options import check_integer
 from stanchion.common.dialogues import Dialogues, Prompt
 from stanchion.common.models import Model, Tokenizer, load_model
 from stanchion.common.statistics import Floats
-from stanchion.repair.unlearning._datasets import Collate, Data, Rows
+from stanchion.repair.unlearning._datasets import Collate, Data, Rows, require_apart
 
 _MOST_ATTACK_ROWS = 5000  # of each kind; an SVM's time grows faster than their number
 
@@ -52,7 +52,9 @@ def score_classifier(
 ) -> Scores:
     """The attack is an RBF SVM on the true label's probability, of retain against test rows."""
     sets = {"retain": retain, "forget": forget, "test": test}
-    measured = [Rows(name, model, data, collate).measured() for name, data in sets.items()]
+    kept, gone, other = (Rows(name, model, data, collate) for name, data in sets.items())
+    require_apart(gone, kept)
+    measured = [rows.measured() for rows in (kept, gone, other)]
     seen, asked, unseen = ((-losses).exp().numpy()[:, None] for losses, _, _ in measured)
     rng = np.random.default_rng(check_integer("seed", seed, 0))
     count = min(len(seen), len(unseen), _MOST_ATTACK_ROWS)
