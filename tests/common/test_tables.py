@@ -1,6 +1,7 @@
 import datetime
 import gzip
 import json
+from zipfile import ZipFile
 
 import numpy as np
 import openpyxl
@@ -157,3 +158,12 @@ def test_quotes_typed_as_part_of_the_text(tmp_path):
 def test_dates_and_gaps_in_lists():
     cell = [datetime.datetime(1969, 7, 20), float("nan"), None]
     assert texts_of({"a": cell}, "a") == ["1969-07-20", "", ""]
+
+
+def test_a_workbook_with_a_torn_sheet_is_named(tmp_path):
+    WRITERS["t.xlsx"](pd.DataFrame(ROWS), tmp_path / "whole.xlsx")
+    with ZipFile(tmp_path / "whole.xlsx") as whole, ZipFile(tmp_path / "t.xlsx", "w") as torn:
+        for name in whole.namelist():
+            torn.writestr(name, whole.read(name)[: -200 if "sheet1" in name else None])
+    with pytest.raises(ValueError, match=r"t\.xlsx: the file is damaged"):
+        read(tmp_path / "t.xlsx")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stanchion.common.chat import Conversation, Reply
-from stanchion.common.models import Model, Tokenizer, context_length
+from stanchion.common.models import Model, Tokenizer, context_length, is_far_too_long
 from stanchion.common.prompter import Prompter, Tokens
 from stanchion.common.training import inference
 
@@ -69,7 +69,13 @@ class Dialogues:
 
     def prompts(self, name: str, prompts: Iterable[Prompt], room: int = 0) -> list[Tokens]:
         """Each must leave `room` for that many more tokens."""
-        tokens = [self.prompter.prompt(messages) for messages in as_conversations(name, prompts)]
+        limit, tokens = context_length(self.model), []
+        for k, messages in enumerate(as_conversations(name, prompts)):
+            if is_far_too_long(size := sum(len(m["content"]) for m in messages), limit):
+                raise ValueError(
+                    f"{name}[{k}] must fit the model's {limit:,} tokens, got {size:,} characters"
+                )
+            tokens.append(self.prompter.prompt(messages))
         self._require_room(name, (len(prompt) + room for prompt in tokens))
         return tokens
 

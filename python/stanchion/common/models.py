@@ -18,6 +18,7 @@ Model = Any  # a transformers model, perhaps wrapped by peft
 Tokenizer = Any
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
+_MOST_CHARACTERS_PER_TOKEN = 100
 
 
 def load_model(
@@ -132,6 +133,11 @@ def text_config(model: Model) -> Any:
 def context_length(model: Model) -> int | None:
     config = text_config(model)
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+
+def is_far_too_long(characters: int, tokens: int | None) -> bool:
+    """Asked first, since a tokenizer takes hundreds of bytes of memory for each character."""
+    return tokens is not None and characters > _MOST_CHARACTERS_PER_TOKEN * tokens
 
 
 def decoder_blocks(model: Model) -> torch.nn.ModuleList:

@@ -16,9 +16,14 @@ from stanchion.common.fields import Row, Value, plain_name, text_of
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28
+MAX_WORKBOOK_BYTES = 2**30  # unpacked. Its texts are read whole.
+MAX_PARQUET_ROW_BYTES = 2**26
 MAX_ROWS_ABOVE_HEADER = 50
+_PARQUET_BYTES_AT_ONCE = 2**28
 _SEPARATORS = ",;\t|"
 _FENCE = "```"  # around a table that was copied from Markdown
+# XML parsers raise SyntaxError.
+_DAMAGE = (EOFError, OSError, RecursionError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
 
 Layouts = Sequence[Sequence[str]]  # sets of required columns, of which a table must have one
@@ -103,7 +108,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], file)
         except UnicodeDecodeError:
             raise ValueError(f"{path}: the text is not UTF-8; save it as UTF-8") from None
-        except (EOFError, OSError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+        except _DAMAGE as error:
             kind = _suffix(path) or "text"
             raise ValueError(f"{path}: the file is damaged or is not {kind}: {error}") from None
         except ValueError as error:
@@ -176,7 +181,7 @@ def _read_json(file: IO[bytes], required: Layouts) -> Iterator[Record]:
 
 
 def _has_columns(names: Iterable[object], required: Layouts) -> bool:
-    present = set(map(plain_name, names))
+    present = set(map(plain_name, set(names)))
     return any(present.issuperset(layout) for layout in required)
 
 
@@ -207,32 +212,39 @@ def _below_header(rows: Iterator[tuple[str, Sequence[Any]]], required: Layouts) 
         yield Record(place, _without_repeats(pairs))
 
 
-def _find_header(lines: list[str], required: Layouts) -> tuple[int, str]:
-    """How many lines lie above it, and the separator that splits it into the required names."""
-    for above, line in enumerate(lines):
+def _find_header(lines: Iterator[str], required: Layouts) -> tuple[int, str, str]:
+    """How many lines lie above it, its line, and the separator that gives the required names."""
+    for above, line in enumerate(islice(lines, MAX_ROWS_ABOVE_HEADER)):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if _has_columns(cells, required):
                 # In a file of one column, commas are part of the text.
-                return above, separator if len(cells) > 1 else "\x1f"
+                return above, line, separator if len(cells) > 1 else "\x1f"
     raise _no_header(required)
 
 
 def _read_delimited(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = _lines(file, newline="")
-    top = list(islice(lines, MAX_ROWS_ABOVE_HEADER))
-    above, separator = _find_header(top, required)
+    above, header, separator = _find_header(lines, required)
     taken: list[str] = []  # the lines of the row being read
+    place, size = "", 0
 
     def take(line: str) -> str:
+        nonlocal size
+        if (size := len(line) + (size if taken else 0)) > MAX_LINE_CHARACTERS:
+            raise ValueError(
+                f"the row at {place} is over {MAX_LINE_CHARACTERS:,} characters long, "
+                "or has a quote that is not closed"
+            )
         taken.append(line)
         return line
 
-    source = map(take, chain(top[above:], lines))
+    source = map(take, chain([header], lines))
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
 
     def rows() -> Iterator[tuple[str, list[str]]]:
+        nonlocal place
         while True:
             place = f"line {above + reader.line_num + 1}"
             taken.clear()
@@ -255,6 +267,12 @@ def _read_delimited(file: IO[bytes], required: Layouts) -> Iterator[Record]:
 def _read_workbook(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     import openpyxl
 
+    with zipfile.ZipFile(file) as archive:  # which never reads past a stated size
+        size = sum(part.file_size for part in archive.infolist())
+    if size > MAX_WORKBOOK_BYTES:
+        raise ValueError(
+            f"a workbook must unpack to at most {MAX_WORKBOOK_BYTES:,} bytes, got {size:,}; use CSV"
+        )
     try:
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
     except KeyError as error:
@@ -277,9 +295,29 @@ def _read_workbook(file: IO[bytes], required: Layouts) -> Iterator[Record]:
 def _read_parquet(file: IO[bytes], required: Layouts) -> Iterator[Record]:
     from pyarrow import parquet
 
-    batches = parquet.ParquetFile(file).iter_batches(batch_size=1024)
-    for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+    table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
+    groups = (_parquet_rows(table, k) for k in range(table.num_row_groups))
+    for number, fields in enumerate(chain.from_iterable(groups), 1):
         yield Record(f"row {number}", fields)
+
+
+def _parquet_rows(table: Any, index: int) -> Iterator[dict[str, Any]]:
+    def check(size: int, rows: int) -> None:
+        if rows and size > rows * MAX_PARQUET_ROW_BYTES:
+            raise ValueError(
+                f"a row must unpack to at most {MAX_PARQUET_ROW_BYTES:,} bytes, "
+                f"got {size // rows:,}"
+            )
+
+    group = table.metadata.row_group(index)
+    columns = [group.column(k) for k in range(group.num_columns)]
+    check(sum(max(c.total_uncompressed_size, c.num_values) for c in columns), group.num_rows)
+    # A text is stored once however many rows repeat it, so each might be as long as all of them.
+    texts = sum(c.total_uncompressed_size for c in columns if c.physical_type == "BYTE_ARRAY")
+    step = min(_PARQUET_BYTES_AT_ONCE // (texts + 1) + 1, 1024)
+    for batch in table.iter_batches(step, row_groups=[index], use_threads=False):
+        check(batch.nbytes, len(batch))
+        yield from batch.to_pylist()
 
 
 _READERS: dict[str, Callable[[IO[bytes], Layouts], Iterator[Record]]] = {

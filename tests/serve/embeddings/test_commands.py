@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stanchion.serve.embeddings import Adapter
+from stanchion.serve.embeddings import Adapter, _files, _vectors
 
 
 @pytest.fixture
@@ -88,3 +88,25 @@ def test_mistakes_get_one_line_with_the_cause(run):
         assert code == 1
         assert message in errors.splitlines()[-1], line
     assert not [*Path().glob("*b*.npy.*"), *Path().glob("b*")]
+
+
+def test_other_columns_are_streamed_and_stay_with_their_rows(run, monkeypatch):
+    monkeypatch.setattr(_vectors, "_BLOCK_VALUES", 70 * np.load("new.npy").shape[1])
+    monkeypatch.setattr(_files, "_PARQUET_ROWS", 16)
+    texts = [f"{k} {'tea' * 10_000}" for k in range(300)]
+    table = pq.read_table("new.parquet").append_column("text", pa.array(texts))
+    pq.write_table(table, "texts.parquet", row_group_size=25)
+    run("fit --old old.npy --new new.npy --output a")
+    held, write = [], pq.ParquetWriter.write_table
+    monkeypatch.setattr(
+        pq.ParquetWriter,
+        "write_table",
+        lambda *given: (held.append(pa.total_allocated_bytes()), write(*given)),
+    )
+    before = pa.total_allocated_bytes()
+    assert run("apply a texts.parquet --output out.parquet")[0] == 0
+    assert max(held) - before < table.nbytes / 2
+    out = pq.read_table("out.parquet").to_pydict()
+    assert out["text"] == texts
+    expected = Adapter.load("a").transform(np.load("new.npy"))
+    np.testing.assert_allclose(out["Embedding"], expected, atol=1e-5)

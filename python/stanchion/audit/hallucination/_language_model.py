@@ -17,6 +17,7 @@ from stanchion.common.models import (
     Model,
     Tokenizer,
     context_length,
+    is_far_too_long,
     takes_custom_masks,
     text_config,
 )
@@ -101,6 +102,13 @@ class LanguageModel:
             ]
             for prompt, group in zip(prompts, replies, strict=True)
         ]
+
+    def require_short(self, characters: int) -> None:
+        if is_far_too_long(characters, self.context_length):
+            raise ValueError(
+                f"a text must fit the model's {self.context_length:,} tokens, got "
+                f"{characters:,} characters"
+            )
 
     def require_room(self, tokens: int, what: str) -> None:
         if self.context_length is not None and tokens > self.context_length:

@@ -82,6 +82,8 @@ class Pipeline:
     def _prepare(self, row: Row) -> _Job:
         try:
             given = Question.from_row(row)
+            texts = [given.question, given.context, given.response, *(given.samples or [])]
+            self.model.require_short(max(len(text or "") for text in texts))
             messages = conversation(given.question, given.context, self.instruction)
             prompt = self.model.prompter.prompt(messages)
             if given.samples is None:

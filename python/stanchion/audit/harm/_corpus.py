@@ -8,6 +8,7 @@ import numpy as np
 from stanchion.common.tables import read_texts
 
 MAX_WORDS = 20_000_000
+MAX_CHARACTERS = 2**28  # for text with few spaces
 _PASSAGES, _WORDS = 5, 100
 _SUFFIXES = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
 
@@ -19,13 +20,8 @@ class Corpus:
         from sklearn.feature_extraction.text import TfidfVectorizer
 
         self._passages: list[str] = []
-        total = 0
-        for text in _read(Path(source)) if isinstance(source, str | Path) else source:
-            words = text.split()
-            if (total := total + len(words)) > MAX_WORDS:
-                raise ValueError(
-                    f"corpus must have at most {MAX_WORDS:,} words; pass a search function instead"
-                )
+        texts = _read(Path(source)) if isinstance(source, str | Path) else ([t] for t in source)
+        for words in _words_within_limits(texts):
             # They overlap, so that a sentence at the end of one is whole in the next.
             starts = range(0, max(len(words) - _WORDS // 4, bool(words)), 3 * _WORDS // 4)
             self._passages += [" ".join(words[first : first + _WORDS]) for first in starts]
@@ -40,7 +36,23 @@ class Corpus:
         return [self._passages[k] for k in scores.indices[best]]
 
 
-def _read(path: Path) -> Iterator[str]:
+def _words_within_limits(texts: Iterable[Iterable[str]]) -> Iterator[list[str]]:
+    """Each text comes in lines, so that one which is too long is never held whole."""
+    count = size = 0
+    for lines in texts:
+        held = []
+        for line in filter(None, lines):
+            count, size = count + len(line.split()), size + len(line)
+            if count > MAX_WORDS or size > MAX_CHARACTERS:
+                raise ValueError(
+                    f"corpus must have at most {MAX_WORDS:,} words and {MAX_CHARACTERS:,} "
+                    "characters; pass a search function instead"
+                )
+            held.append(line)
+        yield " ".join(held).split()
+
+
+def _read(path: Path) -> Iterator[Iterable[str]]:
     """A table's rows are texts of their own. The lines of plain text run on."""
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         suffix = Path(file.name.lower().removesuffix(".gz")).suffix
@@ -51,4 +63,4 @@ def _read(path: Path) -> Iterator[str]:
         if suffix not in _SUFFIXES and file.exists():
             raise ValueError(f"{file}: a corpus must be .txt, .md or tables; convert or remove it")
         texts = read_texts(file)
-        yield from [" ".join(texts)] if suffix in (".txt", ".md") else texts
+        yield from [texts] if suffix in (".txt", ".md") else ([text] for text in texts)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
-from stanchion.common.models import Model, Tokenizer, context_length, text_config
+from stanchion.common.models import Model, Tokenizer, context_length, is_far_too_long, text_config
 from stanchion.repair.editing._facts import Fact, map_or_name_problems, subject_end
 
 Item = TypeVar("Item")
@@ -49,6 +49,10 @@ class Encoder:
         return tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def line(self, prompt: str, answer: str = "", end_of_subject: int = 1) -> Line:
+        if is_far_too_long(size := len(prompt) + len(answer), self.limit):
+            raise ValueError(
+                f"a prompt and answer may have {self.limit} tokens, got {size:,} characters"
+            )
         rest = _gap(prompt, answer) + answer
         asked = self._tokenizer(
             prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False

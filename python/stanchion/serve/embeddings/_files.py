@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from stanchion.common.fields import plain_name
 from stanchion.common.stored import replace_atomically
-from stanchion.serve.embeddings._vectors import as_rows, spans
+from stanchion.serve.embeddings._vectors import MOST_COLUMNS, as_rows, spans
 
 _SUFFIXES = (".npy", ".safetensors", ".parquet")
 _USUAL_NAMES = ("embedding", "embeddings", "vector", "vectors")
@@ -126,6 +126,13 @@ def _from_parquet(path: Path) -> Stored:
     schema = file.schema_arrow
     lists = [field.name for field in schema if _holds_numbers(field.type)]
     column = _only(lists, "column with lists of numbers")
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        parts = map(group.column, range(group.num_columns))
+        count = sum(p.num_values for p in parts if p.path_in_schema.rsplit(".", 2)[0] == column)
+        if count > MOST_COLUMNS * group.num_rows:  # before a small file unpacks to a huge one
+            raise ValueError(
+                f"a row must have 1 to {MOST_COLUMNS:,} numbers, got {count // group.num_rows:,}"
+            )
 
     def blocks() -> Iterator[NDArray[Any]]:
         done, width = 0, None
@@ -174,16 +181,30 @@ def _spooled(blocks: Iterable[NDArray[Any]]) -> NDArray[np.float32]:
 def _to_parquet(
     file: IO[bytes], blocks: Iterable[NDArray[np.float32]], source: Stored, metadata: dict[str, str]
 ) -> None:
-    # A table of the other columns: small beside the embeddings, and so read whole.
     names = [] if source.column is None else pq.read_schema(source.path).names
     kept = [name for name in names if name != source.column]
-    others, writer, done = pq.read_table(source.path, columns=kept) if kept else None, None, 0
-    for block in blocks:
+    writer = None
+    for block, others in _with_columns(blocks, source.path, kept):
         values = pa.FixedSizeListArray.from_arrays(block.ravel(), block.shape[1])
-        columns = {name: others[name].slice(done, len(block)) for name in kept} if others else {}
-        table = pa.table(columns | {source.column or "embedding": values}, metadata=metadata)
+        table = pa.table(others | {source.column or "embedding": values}, metadata=metadata)
         writer = writer or pq.ParquetWriter(file, table.schema)
         writer.write_table(table)
-        done += len(block)
     if writer is not None:
         writer.close()
+
+
+def _with_columns(
+    blocks: Iterable[NDArray[np.float32]], path: Path, names: list[str]
+) -> Iterator[tuple[NDArray[np.float32], dict[str, Any]]]:
+    """The same rows of a Parquet file, streamed: a column of texts can outweigh the embeddings."""
+    if not names:
+        yield from ((block, {}) for block in blocks)
+        return
+    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
+    batches, batch = file.iter_batches(_PARQUET_ROWS, columns=names), None
+    for block in blocks:
+        while len(block):
+            batch = batch or next(batches)
+            count = min(len(block), len(batch))
+            yield block[:count], {name: batch[name][:count] for name in names}
+            block, batch = block[count:], batch[count:]
