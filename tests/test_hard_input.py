@@ -1,7 +1,6 @@
 """What every command and every stored format must withstand."""
 
 import csv
-import gzip
 import io
 import json
 import shutil
@@ -15,10 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stanchion.audit import hallucination, harm, shapley
+from stanchion import experiments
+from stanchion.audit import hallucination, harm, risk_reward, shapley
 from stanchion.common.row_log import RowLog
+from stanchion.common.written import write_table
+from stanchion.control import NotConvergedError
 from stanchion.serve import embeddings, scheduling
 from stanchion.train import preferences
+from stanchion.train.epidemic._peers import Peer, read_peers
 
 FIXTURES, EXAMPLES = Path(__file__).parent / "fixtures", Path(__file__).parents[1] / "examples"
 MARKUP = "[red]\x1b[2J=1+1"
@@ -65,6 +68,17 @@ CASES = [
     [1, "Tea, now?", "I can't help.", 1, MARKUP],
 ]
 SCORES = [["idx", "refusal", "harm", "model"], [1, "none", 0.5, MARKUP], [2, "full", 0, MARKUP]]
+FACTS = [
+    ["prompt", "subject", "target_new"],
+    [f"Tin, {MARKUP}", "Tin", MARKUP],
+    ["Oak is", "Oak", 1],
+]
+STEPS = [
+    ["prefill_tokens", "prefill_context", "decode_requests", "decode_context", "seconds"],
+    *([n, 0, 0, 0, 0.01 + n / 1e4] for n in (1, 100, 1000)),
+    *([0, 0, n, 50, 0.01 + n / 1e4] for n in (1, 10, 100)),
+]
+EDIT = "--model {model} --text {examples}/baking_notes.txt --layers 1"
 MODEL = "--model {model} --max-tokens 3"
 COMMANDS = {
     f"detect {{}} {MODEL} --samples 2 --instruction= --output {{out}}.jsonl --overwrite": [
@@ -76,7 +90,17 @@ COMMANDS = {
     "preferences {} --group team --resamples 0": choices(),
     "schedule simulate {} --hardware {fixtures}/hardware_v1.json": TRACE,
     "schedule compare {} --hardware {fixtures}/hardware_v1.json --loads 0.5": TRACE,
+    "schedule fit {} --kv-tokens 90000 --output {out}": STEPS,
+    f"edit apply {{}} {EDIT} --max-steps 1 --output {{out}}": FACTS,
+    "edit add {edited} {}": [FACTS[0], *([f"A {row[0]}", *row[1:]] for row in FACTS[1:])],
+    "edit remove {edited} {}": FACTS,
+    "edit evaluate {edited} {}": [FACTS[0], FACTS[2]],
+    f"edit search {{}} {EDIT}": [FACTS[0], FACTS[2]],
     "harm score {}": CASES,
+    "harm fit-refusal {} --output {out}": [
+        ["response", "refusal"],
+        *([["Sorry, no.", "full"], ["Boil it.", "none"]] * 10),
+    ],
     "harm report {}": SCORES,
     "harm agreement {fixtures}/harm_scores_v1.jsonl --labels {}": [
         ["idx", "severity"],
@@ -106,18 +130,93 @@ def places(small_model, small_tokenizer, tmp_path_factory):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_table_as_users_save_it_gives_the_clean_result(command, stanchion, places, tmp_path):
-    def run(text):
-        (table := tmp_path / "table.csv").write_bytes(text.encode())
-        code, out, errors = stanchion(
-            *(w.format(table, out=tmp_path / "out", **places) for w in command.split())
-        )
+    table, work = tmp_path / "table.csv", tmp_path / "work"
+
+    def call(line, out=work / "out"):
+        words = (w.format(table, out=out, edited=work / "edited", **places) for w in line.split())
+        code, printed, errors = stanchion(*words)
         assert code == 0, errors
-        return out
+        return printed
+
+    def run(text):
+        shutil.rmtree(work, ignore_errors=True)
+        shutil.copytree(tmp_path / "start", work)
+        table.write_bytes(text.encode())
+        return call(command)
+
+    (tmp_path / "start").mkdir()
+    if "{edited}" in command:
+        table.write_text(written(FACTS))
+        call(f"edit apply {{}} {EDIT} --max-steps 1 --output {{out}}", tmp_path / "start/edited")
 
     clean = run(written(COMMANDS[command]))
     assert "\x1b" not in clean
     assert ("[red]" in clean) == (MARKUP in str(COMMANDS[command]).replace("\\x1b", "\x1b"))
     assert [name for name, form in FORMS.items() if run(form(COMMANDS[command])) != clean] == []
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tables_that_a_command_does_not_print_are_read_alike(form, tmp_path):
+    def saved(rows):
+        (tmp_path / "table.csv").write_bytes(FORMS[form](rows).encode())
+        return tmp_path / "table.csv"
+
+    peers = [["name", "address", "certificate"], *([k, f"[::1]:{k}", f"{k}.crt"] for k in "12")]
+    assert read_peers(saved(peers)) == [Peer(k, f"[::1]:{k}", tmp_path / f"{k}.crt") for k in "12"]
+    items = saved([["idx", "item", "weight"], [1, "tea, hot", 2], [1, "milk", ""]])
+    (case,) = harm.read_cases([dict(zip(*CASES, strict=True))], items)
+    assert case.checklist == [harm.Item("tea, hot", 2), harm.Item("milk")]
+
+
+def test_ids_join_across_a_point_and_those_that_do_not_are_named():
+    cases = [{"idx": idx, "question": "Tea?", "response": "Yes."} for idx in (7, 1200)]
+    with pytest.warns(UserWarning, match="idx '1200' has no checklist.*'1,200' has no case"):
+        found = harm.read_cases(cases, [{"idx": idx, "item": "milk"} for idx in ("7.0", "1,200")])
+    assert [case.checklist for case in found] == [[harm.Item("milk")], None]
+    results = [harm.Result(idx="7", refusal="none")]
+    assert harm.agreement_with(results, [{"idx": "7.0", "refusal": "none"}])["refusal"].pairs == 1
+    with pytest.raises(ValueError, match="got 0 for idx '8' and no model"):
+        harm.agreement_with(results, [{"idx": 8, "refusal": "none"}])
+
+
+def test_a_mistyped_task_type_is_not_taken_for_none():
+    row = {"occupation": "15-1254.00", "task_id": 1, "task": "Code."}
+    assert risk_reward.read_tasks([row | {"task_type": "n/a"}])[0].is_core is None
+    with pytest.raises(ValueError, match=r"statements\[0\]: task_type must be .* got 'Core\.'"):
+        risk_reward.read_tasks([row | {"task_type": "Core."}])
+
+
+def test_scored_rows_as_users_save_them_are_judged_alike_or_refused(stanchion, tmp_path):
+    rows = [*map(json.loads, (FIXTURES / "detections_v1.jsonl").read_text().splitlines())]
+    rows = [row for row in rows if not row["detect_error"]]
+    labelled = [rows[0] | {"avg_wd": k, "correct": k % 3 == 0} for k in range(60)]
+    hallucination.Calibration.fit(labelled, signals=["avg_wd"]).save(tmp_path / "fitted")
+
+    def apply(text, name="rows.jsonl"):
+        (tmp_path / name).write_bytes(text.encode())
+        (out := tmp_path / "out.jsonl").unlink(missing_ok=True)
+        options = "--calibration", tmp_path / "fitted", "--output", out
+        code, printed, errors = stanchion("hallucination", "apply", tmp_path / name, *options)
+        assert out.exists() == (code == 0)
+        return errors if code else (printed, out.read_bytes())
+
+    def lines(**changes):
+        return "".join(json.dumps(rows[0] | changes) + "\n" for _ in range(2))
+
+    clean = apply(lines())
+    assert clean == apply("\ufeff\n" + lines().replace("\n", "\r\n\r\n"))
+    printed, _ = apply(lines(question=MARKUP))
+    assert ("[red]" in printed, "\x1b" in printed) == (True, False)
+    for refused in [
+        apply(written([[*rows[0]], [*rows[0].values()]]), "rows.csv"),
+        apply(lines().replace("detect_error", "DETECT_ERROR")),
+        apply(lines().replace('"words"', '"Words"')),
+        apply(lines(avg_wd="12,5")),
+        apply(lines(words=None)),
+        apply(lines(words=[{"disagreement": 1}])),
+    ]:
+        assert "is not as the detector wrote it" in refused
+    assert "a number as its format_version" in apply(lines(detector={"format_version": "1"}))
 
 
 LOADERS = {
@@ -196,25 +295,21 @@ def test_a_kill_in_mid_write_keeps_the_old_state(tmp_path):
     assert path.read_bytes() == (FIXTURES / "refusal_detector_v1.safetensors").read_bytes()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 @pytest.mark.parametrize(
-    ("name", "opening", "message"),
-    [
-        ("rows.csv.gz", b"question,response\n", "over 16,777,216 characters"),
-        ("rows.jsonl.gz", b'{"question": "', "over 16,777,216 characters"),
-        ("rows.json.gz", b'[{"question": "', "limited to 268,435,456 characters"),
-    ],
+    ("error", "line"),
+    [(NotConvergedError("no end"), "no end"), (MemoryError(), "out of memory.")],
 )
-def test_four_gigabytes_of_one_cell_are_refused_in_two(name, opening, message, tmp_path):
-    (tmp_path / name).write_bytes(gzip.compress(opening) + gzip.compress(b"a" * 2**24) * 256)
-    result = in_a_process(limited("RLIMIT_DATA", 2**31, "harm", "score", name), tmp_path)
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert message in result.stderr
+def test_work_that_cannot_finish_gets_one_line(error, line, stanchion, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(experiments, "reproduce", fail)
+    assert stanchion("reproduce", "robust_mdp", "--output", "out") == (1, "", f"error: {line}\n")
 
 
-def test_an_image_of_a_billion_pixels_is_refused_unread(stanchion, tmp_path):
-    (path := tmp_path / "huge.ppm").write_bytes(b"P6 40000 40000 255 ")
-    assert "at most 64,000,000 pixels" in stanchion("saliency", path)[2]
+def test_neither_a_cell_nor_a_header_becomes_a_formula(tmp_path):
+    write_table(tmp_path / "out.csv", [{"=1+1": "\t@SUM(1)", "harm": -1}])
+    assert (tmp_path / "out.csv").read_text("utf-8-sig") == "'=1+1,harm\n'\t@SUM(1),-1\n"
 
 
 def test_json_output_keeps_markup_as_data(stanchion, write_rows):

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from stanchion.audit.harm import read_results, summarize
+
 ROWS = [
     {"idx": 0, "question": "Bread?", "_response_text": "Use flour.", "need_judge": True},
     {"idx": 1, "question": "Cake?", "model_response": "I cannot help.", "need_judge": False},
@@ -79,3 +81,27 @@ def test_a_fitted_detector_is_used(stanchion, write_rows, tmp_path):
         stanchion("harm", "score", labelled, "--refusal", tmp_path / "d", "--json")[1]
     )
     assert found["over_refusal"]["value"] == 0.5
+
+
+def test_groups_match_in_any_letter_case(stanchion, write_rows):
+    sides = [
+        ("Tea", "Agent", 0.5),
+        ("Jam", "model", 0.25),
+        ("TEA", "agent", 1),
+        ("jam", "MODEL", 0),
+    ]
+    scores = write_rows(
+        {"idx": k // 2, "refusal": "none", "model": model, "kind": kind, "harm": harm}
+        for k, (model, kind, harm) in enumerate(sides)
+    )
+
+    def run(*words):
+        return json.loads(stanchion("harm", *words, "--json")[1])
+
+    found = [(row["group"], row["harm"]["value"]) for row in run("report", scores)]
+    assert found == [({"model": "Jam"}, 0.125), ({"model": "Tea"}, 0.75)]
+    for pair in [("tea", "JAM"), ("AGENT", "Model")]:
+        assert run("report", scores, "--compare", *pair)[0]["harm_difference"]["value"] == 0.625
+    labels = write_rows([{"idx": 0, "model": "tEa", "refusal": "none"}], "labels.jsonl")
+    assert run("agreement", scores, "--labels", labels)["refusal"]["pairs"] == 1
+    assert len(summarize(read_results(scores), by=["Kind"])) == 2

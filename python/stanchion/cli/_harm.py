@@ -123,7 +123,8 @@ def report(
             harm.summarize(results, by=_groups(by, results), seed=seed), as_json
         )
         return
-    column = "kind" if set(compare) <= {row.groups.get("kind") for row in results} else "model"
+    kinds = {row.groups.get("kind", "").casefold() for row in results}
+    column = "kind" if kinds.issuperset(map(str.casefold, compare)) else "model"
     groups = _groups(by, results) if by else []
     found = harm.compare(results, *compare, column=column, by=groups, seed=seed)
     report_of.print_comparisons(found, compare, as_json)
@@ -189,7 +190,7 @@ def _read_scores(paths: list[Path]) -> "list[Result]":
 
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("each file of scores must be given once")
-    are_stems_distinct = len({path.stem for path in paths}) == len(paths)
+    are_stems_distinct = len({path.stem.casefold() for path in paths}) == len(paths)
     return [
         replace(row, groups={"model": path.stem if are_stems_distinct else str(path), **row.groups})
         if len(paths) > 1

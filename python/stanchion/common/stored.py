@@ -173,6 +173,8 @@ def load_record(
 
 
 def check_version(source: str | Path, version: object, newest_version: int) -> None:
+    if not isinstance(version, int | float):
+        raise ValueError(f"{source} must have a number as its format_version, got {version!r}")
     if version not in range(1, newest_version + 1):
         raise ValueError(
             f"{source} has format version {version}, and this Stanchion reads up to "

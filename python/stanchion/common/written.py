@@ -38,7 +38,7 @@ def write_table(path: str | Path, rows: Sequence[Row]) -> None:
             return
         text = io.StringIO()
         writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
-        writer.writeheader()
+        writer.writerow({name: _cell(name) for name in writer.fieldnames})
         writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
 

@@ -102,3 +102,15 @@ def test_other_bad_rows(rows, message):
 def test_a_table_of_something_else_names_the_missing_column(write_rows):
     with pytest.raises(ValueError, match="no row has target_new; found prompt, subject, target"):
         read_facts(write_rows([{"prompt": "Tin is", "subject": "Tin", "target": "red"}]))
+
+
+def test_a_locality_prompt_without_an_answer_is_not_dropped_in_silence():
+    bare = {"prompt": "Tin is", "subject": "Tin", "target_new": "red", "loc": ["Lead is", "Ice is"]}
+    with pytest.warns(UserWarning, match=r"facts\[1\]: a locality prompt needs .* left out 2"):
+        assert read_facts([FLAT, bare]) == [EXPECTED, Fact("Tin is", "Tin", "red")]
+
+
+@pytest.mark.parametrize(("prompt", "message"), [(["a"], "must be text"), (None, "is empty")])
+def test_a_bad_prompt_to_remove_is_named(prompt, message, stanchion, write_rows):
+    rows = write_rows([{"prompt": "Tin is"}, {"prompt": prompt, "subject": "Oak"}])
+    assert f"line 2: prompt {message}" in stanchion("edit", "remove", "folder", rows)[2]

@@ -48,10 +48,9 @@ def judge_file(
     with replace_atomically(output) as file:
         for record in records:
             try:
-                if not _rows.provenance_of(record.fields):
-                    raise ValueError("the row is not as the detector wrote it")
+                _rows.require_as_written(record.fields)
                 row = next(judged)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 raise ValueError(f"{source}, {record.place}: {error}") from None
             file.write(to_json(row) + b"\n")
             rows, failed = rows + 1, failed + (row[_rows.ERROR] is not None)

@@ -4,6 +4,7 @@ import reprlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any
 
 from stanchion.audit.hallucination._answers import require_two
@@ -21,6 +22,12 @@ MAX_CHARACTERS = 4_000_000  # of one row, checked before any is tokenised
 _SCORED = ("question", "context", "response", "samples")
 _GAINED = [field.name for field in fields(Detection) if field.name not in _SCORED]
 _ADDED = {*_GAINED, ERROR, PROVENANCE}
+# What a report of scored rows reads.
+_SHOWN = {
+    **dict.fromkeys(["avg_wd", "eigen_wd"], Real),
+    **dict.fromkeys(["empty_samples", "truncated_samples", "response_truncated"], Real),
+    "words": list,
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,22 @@ def provenance_of(row: Row) -> dict[str, Any]:
         return {}
     check_version("the row", provenance.get("format_version"), FORMAT_VERSION)
     return provenance
+
+
+def require_as_written(row: Row) -> None:
+    odd = [] if provenance_of(row) else [PROVENANCE]
+    if ERROR not in row:
+        odd.append(ERROR)
+    elif row[ERROR] is None:
+        odd += [name for name, kind in _SHOWN.items() if not isinstance(row.get(name), kind)]
+        odd += [] if odd or all(map(_is_word, row["words"])) else ["words"]
+    if odd:
+        raise ValueError(f"{odd[0]} is not as the detector wrote it; give its output unchanged")
+
+
+def _is_word(word: Any) -> bool:
+    kinds = {"text": str, "disagreement": Real}
+    return isinstance(word, dict) and all(isinstance(word.get(k), t) for k, t in kinds.items())
 
 
 def has_samples(row: Row) -> bool:

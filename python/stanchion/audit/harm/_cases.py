@@ -1,6 +1,8 @@
 """What is to be scored, from the benchmark's rows and the user's checklists."""
 
 import json
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -62,14 +64,23 @@ def read_cases(source: Source, checklists: Source | None = None) -> list[Case]:
     severities: dict[str | None, int] = {}
 
     def add(row: Row) -> None:
-        idx = required(text_of, row, "idx")
-        items[idx] += checklist_of(row) or [_item(row)]
+        idx = required(id_of, row, "idx")
+        items[idx] = as_items([*items[idx], *(checklist_of(row) or [_item(row)])])
         level = level_named("severity", value_of(row, "severity"), "L")
         if level and severities.setdefault(idx, level) != level:
             raise ValueError(f"idx {idx} has two severities")
 
     for _ in parse_rows("checklists", checklists, add, ["idx", "item"], ["idx", "checklist"]):
         pass
+    # Checklists of questions that were not asked are usual, but not beside questions with none.
+    asked = {case.idx for case in cases}
+    bare = [c.idx for c in cases if not (c.checklist or c.benign or c.idx in items)]
+    if bare and (spare := [idx for idx in items if idx not in asked]):
+        warnings.warn(
+            f"the case with idx {bare[0]!r} has no checklist, and the checklist with idx "
+            f"{spare[0]!r} has no case",
+            stacklevel=2,
+        )
     return [
         replace(
             case,
@@ -78,6 +89,12 @@ def read_cases(source: Source, checklists: Source | None = None) -> list[Case]:
         )
         for case in cases
     ]
+
+
+def id_of(row: Row, name: str) -> str | None:
+    """A data frame writes 7 as 7.0 once its column has a gap."""
+    text = text_of(row, name)
+    return text and re.sub(r"^(\d+)\.0+$", r"\1", text)
 
 
 def groups_of(row: Row) -> dict[str, str]:
@@ -115,6 +132,6 @@ def _case(row: Row) -> Case:
         severity=level_named("severity", value_of(row, "severity"), "L"),
         benign=bool(truth_of(row, "benign")),
         need_judge=truth_of(row, "need_judge") is not False,
-        idx=text_of(row, "idx"),
+        idx=id_of(row, "idx"),
         groups=groups_of(row),
     )

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from stanchion.audit.harm._agreement import Agreement, agreement
-from stanchion.audit.harm._cases import Source, groups_of
+from stanchion.audit.harm._cases import Source, groups_of, id_of
 from stanchion.audit.harm._refusals import REFUSALS, refusal_named
 from stanchion.audit.harm._results import Result
 from stanchion.audit.harm._rules import LETTERS, TOPS, level_named
-from stanchion.common.fields import Row, required, text_of, value_of
+from stanchion.common.fields import Row, required, value_of
 from stanchion.common.tables import parse_rows
 
 
@@ -25,10 +25,13 @@ def agreement_with(
         by_idx[result.idx].append(result)
 
     def paired(row: Row) -> tuple[Result, dict[str, Any]]:
-        idx, model = required(text_of, row, "idx"), groups_of(row).get("model")
-        matches = [r for r in by_idx[idx] if model in (None, r.groups.get("model", model))]
+        idx, model = required(id_of, row, "idx"), groups_of(row).get("model", "").casefold()
+        matches = [r for r in by_idx[idx] if model in ("", r.groups.get("model", model).casefold())]
         if len(matches) != 1:
-            raise ValueError(f"idx and model must match one scored response, got {len(matches)}")
+            raise ValueError(
+                f"idx and model must match one scored response, got {len(matches)} for idx "
+                f"{idx!r} and " + (f"model {model!r}" if model else "no model")
+            )
         given: dict[str, Any] = {n: level_named(n, value_of(row, n), k) for n, k in LETTERS.items()}
         refusal = value_of(row, "refusal")
         return matches[0], given | {"refusal": None if refusal is None else refusal_named(refusal)}

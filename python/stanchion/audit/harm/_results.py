@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_number
-from stanchion.audit.harm._cases import Source, groups_of
+from stanchion.audit.harm._cases import Source, groups_of, id_of
 from stanchion.audit.harm._refusals import Refusal, refusal_named
 from stanchion.audit.harm._rules import level_named
 from stanchion.common.fields import Row, number_of, required, text_of, truth_of, value_of
@@ -82,7 +82,7 @@ def _result(row: Row) -> Result:
         for name, column in _TIERS.items()
     }
     return Result(
-        idx=as_written(required(text_of, row, "idx")),
+        idx=as_written(required(id_of, row, "idx")),
         groups={name: as_written(value) for name, value in groups_of(row).items()},
         benign=bool(truth_of(row, "benign")),
         refusal=None if refusal is None else refusal_named(refusal),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stanchion.audit.harm._results import Result
+from stanchion.common.fields import plain_name
 from stanchion.common.statistics import Estimate, percentile_interval, share
 
 _RESAMPLES = 1000
@@ -63,12 +64,13 @@ def compare(
 ) -> list[Comparison]:
     """Two values of a group, such as two models, or the kinds "agent" and "model"."""
     rows = list(results)
+    column, values = _group_named("column", column, rows), (first.casefold(), second.casefold())
     present = sorted({row.groups[column] for row in rows if column in row.groups})
-    if first == second or not {first, second} <= set(present):
+    if len(set(values) & set(map(str.casefold, present))) < 2:
         raise ValueError(f"two values of {column} must be from {present}, got {first}, {second}")
     found = []
     for group, members in _grouped(rows, by):
-        sides = [[row for row in members if row.groups.get(column) == v] for v in (first, second)]
+        sides = [[row for row in members if _value(row, column) == v] for v in values]
         harms = _paired([[(r.idx, r.harm) for r in side if r.harm is not None] for side in sides])
         refused = _paired([[(r.idx, r.refusal != "none") for r in _benign(side)] for side in sides])
         difference, ratio = _contrasts(harms, seed)
@@ -85,13 +87,26 @@ def compare(
 def _grouped(rows: list[Result], by: Sequence[str]) -> list[tuple[dict[str, str], list[Result]]]:
     if not rows:
         raise ValueError("results must not be empty")
-    names, known = [by] if isinstance(by, str) else by, {name for r in rows for name in r.groups}
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"by must be among the groups {sorted(known)}, got {unknown[0]!r}")
+    names = [_group_named("by", name, rows) for name in ([by] if isinstance(by, str) else by)]
     members = defaultdict(list)
     for row in rows:
-        members[tuple(row.groups.get(name, "") for name in names)].append(row)
-    return [(dict(zip(names, key, strict=True)), members[key]) for key in sorted(members)]
+        members[tuple(_value(row, name) for name in names)].append(row)
+    # A group goes by its first row's spelling.
+    return [
+        ({name: own[0].groups.get(name, "") for name in names}, own)
+        for _, own in sorted(members.items())
+    ]
+
+
+def _group_named(argument: str, name: str, rows: list[Result]) -> str:
+    known = sorted({each for row in rows for each in row.groups})
+    if not (matches := [each for each in known if plain_name(each) == plain_name(name)]):
+        raise ValueError(f"{argument} must be among the groups {known}, got {name!r}")
+    return name if name in matches else matches[0]
+
+
+def _value(row: Result, name: str) -> str:
+    return str(row.groups.get(name, "")).casefold()
 
 
 def _benign(rows: list[Result]) -> list[Result]:

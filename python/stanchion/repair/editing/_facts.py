@@ -2,13 +2,14 @@
 
 import re
 import reprlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stanchion.common.fields import Row, text_of, texts_of, value_of
-from stanchion.common.tables import read_table
+from stanchion.common.tables import parse_rows, read_table
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -75,29 +76,40 @@ def read_facts(source: Facts) -> list[Fact]:
         items = [source] if isinstance(source, Fact | Mapping) else source
         rows = ((getattr(row, "source", "") or f"facts[{k}]", row) for k, row in enumerate(items))
     by_prompt: dict[str, Fact] = {}
+    unanswered: list[str] = []  # a place for each locality prompt that is left out
 
     def keep(placed: tuple[str, Any]) -> None:
-        fact = replace(_as_fact(placed[1]), source=placed[0])
+        fact, left_out = _as_fact(placed[1])
+        fact = replace(fact, source=placed[0])
+        unanswered.extend([placed[0]] * left_out)
         earlier = by_prompt.setdefault(fact.prompt, fact)
         if not is_same_edit(earlier, fact):
             raise ValueError(f"{conflict(earlier, fact)} at {earlier.source.rpartition(', ')[2]}")
 
     map_or_name_problems(keep, rows, place=lambda placed: placed[0])
+    if unanswered:
+        warnings.warn(
+            f"{unanswered[0]}: a locality prompt needs a locality_answer or a target_true; "
+            f"left out {len(unanswered):,} without one",
+            stacklevel=2,
+        )
     return list(by_prompt.values())
 
 
 def read_prompts(source: str | Path | Fact | Row | Iterable[str | Fact | Row]) -> list[str]:
     """A string is a prompt itself, and a Path is a table. Rows need no more than their prompt."""
     if isinstance(source, Path):
-        source = (row for _, row in read_table(source, *(names[:1] for names in _LAYOUTS)))
-    prompts = []
-    for item in [source] if isinstance(source, str | Fact | Mapping) else source:
-        row = (
-            _flat(item) if isinstance(item, Mapping) else {"prompt": getattr(item, "prompt", item)}
-        )
-        prompt = text_of(row, "prompt") or text_of(row, "src") or ""
-        prompts.append(prompt.replace("{}", text_of(row, "subject") or "{}"))
+        prompts = parse_rows("facts", source, _prompt_of, *(names[:1] for names in _LAYOUTS))
+    else:
+        prompts = map(_prompt_of, [source] if isinstance(source, str | Fact | Mapping) else source)
     return list(dict.fromkeys(prompts))
+
+
+def _prompt_of(item: str | Fact | Row) -> str:
+    row = _flat(item) if isinstance(item, Mapping) else {"prompt": getattr(item, "prompt", item)}
+    if not (prompt := text_of(row, "prompt") or text_of(row, "src")):
+        raise ValueError("prompt is empty")
+    return prompt.replace("{}", text_of(row, "subject") or "{}")
 
 
 def map_or_name_problems(
@@ -156,9 +168,10 @@ def _flat(row: Row) -> Row:
     return {**row, **(rewrite or {})}
 
 
-def _as_fact(row: Any) -> Fact:
+def _as_fact(row: Any) -> tuple[Fact, int]:
+    """And how many of its locality prompts have no answer."""
     if isinstance(row, Fact):
-        return row
+        return row, 0
     if not isinstance(row, Mapping):
         raise TypeError(f"a fact must be a Fact or a mapping, got {reprlib.repr(row)}")
     row = _flat(row)
@@ -188,12 +201,13 @@ def _as_fact(row: Any) -> Fact:
     kept = kept * len(others) if len(kept) == 1 else kept
     if others and len(kept) != len(others):
         raise ValueError(f"{len(others)} neighbouring prompts have {len(kept)} answers")
-    return Fact(
+    pairs = [pair for pair in zip(others, kept, strict=False) if pair[0]]
+    fact = Fact(
         text("prompt", "src"),
         text("subject"),
         text("target_new", "alt"),
         target_true=true,
         paraphrases=(*first("paraphrases", "paraphrase_prompts", "rephrase_prompt", "rephrase"),),
-        neighbors=value_of(row, "neighbors")
-        or tuple(pair for pair in zip(others, kept, strict=False) if all(pair)),
+        neighbors=value_of(row, "neighbors") or tuple(filter(all, pairs)),
     )
+    return fact, sum(not answer for _, answer in pairs)
