@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp kernels/cuda -type f)
-CPP_FILES := $(shell find cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
+CPP_FILES := $(shell find bench cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
 
 .PHONY: demo test lint bench gpu-check test-vision sanitize wheels
 
@@ -29,7 +29,7 @@ sanitize: .venv/installed-test
 wheels: .venv/installed-release
 	.ci/wheels
 
-bench: .venv/installed-bench
+bench: .venv/installed-bench .venv/byzfl
 	$(BIN)/python -m bench
 
 # Offline, with the packages that PYTHON already has.
@@ -52,6 +52,11 @@ $(BIN)/python:
 # A peer in tests, which need none of the large packages that it asks for.
 .venv/torchcfm: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps 'torchcfm==1.0.*'
+	touch $@
+
+# Likewise, a peer in the benchmarks.
+.venv/byzfl: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps 'byzfl==0.0.11'
 	touch $@
 
 # NVIDIA's own compiler, for a CI machine that has none.

@@ -3,26 +3,20 @@
 import argparse
 import json
 import platform
+import sys
+from dataclasses import asdict
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from bench import report
+from bench.contest import Result
 from stanchion import ops
 
-NAMES = (
-    "wasserstein",
-    "edit",
-    "detector",
-    "editor",
-    "scheduler",
-    "aggregate",
-    "procrustes",
-    "value_iteration",
-)
+KERNELS = ("wasserstein", "procrustes", "scheduler", "aggregate", "edit")
+JOBS = ("detector", "editor", "adapter", "serving", "value_iteration")
+NAMES = (*KERNELS, *JOBS, "bindings", "scaling")
 ON_REQUEST = ("gpu",)
 
 
@@ -33,30 +27,39 @@ def main() -> None:
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
     parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
     parser.add_argument("--trace", type=Path, help="for the simulator, in order of arrival")
-    parser.add_argument("--output", type=Path, default=Path("out/bench"), help="for the JSON files")
+    parser.add_argument("--output", type=Path, default=Path("out/bench"), help="a folder")
     options = parser.parse_args()
     if unknown := set(options.names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"NAME must be one of {known}, got {', '.join(unknown)}")
 
+    # A run of some names replaces only their part of an earlier one.
     options.output.mkdir(parents=True, exist_ok=True)
+    path = options.output / "results.json"
+    parts = json.loads(path.read_text()) if path.exists() else {}
     for name in options.names or NAMES:
+        print(f"Measuring {name}", file=sys.stderr)
         module = import_module(f"bench.{name}")
-        results = list(module.run(options))
-        machine = {
-            "architecture": platform.machine(),
-            "instruction_set": ops.instruction_set(),
-            "threads": ops.get_num_threads(),
+        parts[name] = {
+            "machine": _machine(),
             "versions": {package: version(package) for package in module.PACKAGES},
+            "results": [asdict(result) for result in module.run(options)],
         }
-        text = json.dumps({"machine": machine, "results": results}, indent=1)
-        (options.output / f"{name}.json").write_text(text + "\n")
+        path.write_text(json.dumps(parts, indent=1, ensure_ascii=False) + "\n")
+        (options.output / "table.md").write_text(report.markdown(table_rows(parts)))
+    report.show(table_rows({name: parts[name] for name in options.names or NAMES}))
 
-        columns = [key for key, value in results[0].items() if not isinstance(value, dict)]
-        table = Table(*(c.replace("_", " ") for c in columns), title=name, box=box.SIMPLE_HEAD)
-        for result in results:
-            cells = (result.get(column, "") for column in columns)
-            table.add_row(*(f"{c:.4g}" if isinstance(c, float) else str(c) for c in cells))
-        Console(markup=False, width=140).print(table)
+
+def table_rows(parts: dict[str, Any]) -> list[Result]:
+    names = [name for name in NAMES + ON_REQUEST if name in parts and name != "scaling"]
+    return [Result(**result) for name in names for result in parts[name]["results"]]
+
+
+def _machine() -> dict[str, Any]:
+    return {
+        "architecture": platform.machine(),
+        "instruction_set": ops.instruction_set(),
+        "threads": ops.get_num_threads(),
+    }
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`ops.robust_aggregate` against NumPy, and against ByzFL if it is installed.
 
-ByzFL asks for torchvision, which its rules do not use: `pip install --no-deps byzfl` is enough.
+ByzFL asks for torchvision, which its rules do not use. `make bench` installs it without.
 """
 
 import sys
@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench import measure
+from bench.contest import Contest, Outputs, Result, hold
 from stanchion import ops
 
 _BYZFL = find_spec("byzfl")
 PACKAGES = ("numpy", "torch", *(["byzfl"] if _BYZFL else []))
 NNM, TRIMMED = "nnm_trimmed_mean", "trimmed_mean"
-# Rule, rows, columns, faulty rows, peers of each row in a whole round, and rounds to time.
+# Rule, rows, columns, faulty rows, peers of each row in a whole round, rounds, and the target.
 CASES = [
-    (NNM, 16, 1_000_000, 5, 0, 9),
-    (TRIMMED, 16, 1_000_000, 5, 0, 9),
-    (NNM, 32, 1_000_000, 10, 0, 3),
-    (TRIMMED, 32, 1_000_000, 10, 0, 3),
-    (NNM, 100, 100_000, 7, 15, 3),
+    (NNM, 16, 1_000_000, 5, 0, 7, 12),
+    (TRIMMED, 16, 1_000_000, 5, 0, 7, 20),
+    (NNM, 32, 1_000_000, 10, 0, 3, 0),
+    (TRIMMED, 32, 1_000_000, 10, 0, 3, 0),
+    (NNM, 100, 100_000, 7, 15, 3, 0),
 ]
 
 Problem = tuple[Any, Any]  # the rows, and their peers or None
@@ -66,10 +66,6 @@ def make_problem(count: int, columns: int, peers: int, seed: int) -> Problem:
     return rows, np.array(drawn) if peers else None
 
 
-def prepare(rule: str, count: int, columns: int, faulty: int, peers: int) -> Callable[[], Any]:
-    return partial(with_ours, rule, faulty, make_problem(count, columns, peers, 0))
-
-
 def _for_each_node(aggregate: Callable[[Any], Any], problem: Problem) -> Any:
     rows, peers = problem
     if peers is None:
@@ -77,37 +73,37 @@ def _for_each_node(aggregate: Callable[[Any], Any], problem: Problem) -> Any:
     return [aggregate(rows[[index, *near]]) for index, near in enumerate(peers)]
 
 
-def run(_: Namespace) -> Iterator[dict[str, Any]]:
-    for rule, count, columns, faulty, peers, rounds in CASES:
-        plain = {"numpy": partial(with_numpy, rule, faulty)}
-        if _BYZFL:
-            plain["byzfl_numpy"] = partial(with_byzfl, rule, faulty, np.asarray)
-            plain["byzfl_torch"] = partial(with_byzfl, rule, faulty, torch.from_numpy)
-        contenders: dict[str, Callable[[Problem], Any]] = {
-            "ours": partial(with_ours, rule, faulty),
-            **{name: partial(_for_each_node, aggregate) for name, aggregate in plain.items()},
-            "floor": lambda problem: torch.from_numpy(problem[0]).sum(),
-        }
-        fresh = partial(make_problem, count, columns, peers)
+def run(_: Namespace) -> Iterator[Result]:
+    return (hold(partial(contest, *case)) for case in CASES)
+
+
+def contest(
+    rule: str,
+    count: int,
+    columns: int,
+    faulty: int,
+    peers: int = 0,
+    rounds: int = 3,
+    target: float = 0,
+) -> Contest:
+    fresh = partial(make_problem, count, columns, peers)
+    plain = {"NumPy": partial(with_numpy, rule, faulty)}
+    if _BYZFL:
+        plain["ByzFL on NumPy"] = partial(with_byzfl, rule, faulty, np.asarray)
+        plain["ByzFL on torch"] = partial(with_byzfl, rule, faulty, torch.from_numpy)
+
+    def errors(outputs: Outputs) -> dict[str, float]:
         exact = with_ours(rule, faulty, fresh(0), "reference")
-        peak = measure.peak_megabytes(prepare, rule, count, columns, faulty, peers)
-        for threads in sorted({1, ops.get_num_threads()}):
-            with measure.threads(threads):
-                seconds, results = measure.race(contenders, fresh, rounds)
-            ratios = {name: float(np.median(s / seconds["ours"])) for name, s in seconds.items()}
-            yield {
-                "rule": rule,
-                "size": f"{count}×{columns:,}" + (f", {peers} peers" if peers else ""),
-                "threads": threads,
-                "ms": float(np.median(seconds["ours"]) * 1e3),
-                "numpy_ms": float(np.median(seconds["numpy"]) * 1e3),
-                "speed-up": ratios["numpy"],
-                "over_byzfl": min((ratios[name] for name in plain if name != "numpy"), default=""),
-                "times_the_floor": 1 / ratios["floor"],  # which is one read of the rows
-                "error": float(np.abs(results["ours"][0] - exact).max()),
-                "peer_error": max(
-                    float(np.abs(np.array(results[n][0]) - exact).max()) for n in plain
-                ),
-                "peak_MB": peak,
-                "quartiles_of_seconds": measure.quartiles(seconds),
-            }
+        return {name: abs(np.asarray(found[0]) - exact).max() for name, found in outputs.items()}
+
+    return Contest(
+        job="Aggregation with NNM" if rule == NNM else "Trimmed mean",
+        size=f"{count}×{columns:,}" + f", {peers} peers each" * bool(peers),
+        make_input=fresh,
+        ours=partial(with_ours, rule, faulty),
+        peers={name: partial(_for_each_node, aggregate) for name, aggregate in plain.items()},
+        rounds=rounds,
+        floor=lambda problem: torch.from_numpy(problem[0]).sum(),  # one read of the rows
+        errors=errors,
+        targets={"NumPy": target} if target else {},
+    )

@@ -4,14 +4,16 @@ import json
 import random
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import measure, plain_detector
+from bench.contest import FASTEST, Contest, Outputs, Result, hold
 from stanchion.audit.hallucination import Detector
 from stanchion.audit.hallucination._defaults import MAX_TOKENS, MODEL, SAMPLES
 from stanchion.audit.hallucination._prompts import conversation
@@ -19,23 +21,22 @@ from stanchion.common.tables import read_table
 
 PACKAGES = ("torch", "transformers", "POT")
 EXAMPLES = Path(__file__).parents[1] / "examples"
-ROUNDS, ROWS_PER_ROUND = 3, 6
-MEMORY_MODEL, MEMORY_ROWS = "distilbert/distilgpt2", (200, 2000)
+ROUNDS, ROWS_PER_ROUND = 3, 4
+MEMORY_MODEL, MEMORY_ROWS = "distilbert/distilgpt2", (100, 1000)
 
 Rows = list[dict[str, Any]]
 
 
-def run(options: Namespace) -> Iterator[dict[str, Any]]:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+def run(options: Namespace) -> Iterator[Result]:
     for path in options.rows or [EXAMPLES / "questions.jsonl", EXAMPLES / "sampled_answers.jsonl"]:
-        yield _run_file(model, tokenizer, path)
+        yield hold(partial(contest, path), also_on_one_thread=False)
     for count in MEMORY_ROWS:
-        peak = measure.peak_megabytes(prepare_file, count)
-        yield {"rows": f"{count} made-up, read by distilgpt2", "peak_MB": peak}
+        yield hold(partial(_whole_file, count), also_on_one_thread=False)
 
 
-def _run_file(model: Any, tokenizer: Any, path: Path) -> dict[str, Any]:
+def contest(path: Path) -> Contest:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     rows = [record.fields for record in read_table(path, ["question"])]
     is_black_box = "samples" in rows[0]
     # The peer reads each copy of the prompt, so given samples get the shortest one.
@@ -53,54 +54,51 @@ def _run_file(model: Any, tokenizer: Any, path: Path) -> dict[str, Any]:
             model, tokenizer, prompt, samples=SAMPLES, max_tokens=MAX_TOKENS, ends=ends
         )
 
-    def pick(seed: int) -> Rows:
-        return random.Random(seed).sample(rows, min(len(rows), ROWS_PER_ROUND))
+    def ours(batch: Rows) -> Rows:
+        return list(detector.score_rows(batch))
 
-    contenders: dict[str, Callable[[Rows], Rows]] = {
-        "ours": lambda batch: list(detector.score_rows(batch)),
-        "plain": lambda batch: [plain(row) for row in batch],
-    }
-    seconds, results = measure.race(contenders, pick, ROUNDS)
-    pairs = [
-        pair
-        for batches in zip(results["ours"], results["plain"], strict=True)
-        for pair in zip(*batches, strict=True)
-    ]
-    # Rounding can tip a random choice, after which the two hold different samples.
-    equal = [
-        (ours, theirs)
-        for ours, theirs in pairs
-        if is_black_box or ours["samples"] == theirs["samples"]
-    ]
-    return {
-        "rows": path.name,
-        "mode": "black box" if is_black_box else "white box",
-        "seconds_per_row": float(seconds["ours"].sum() / len(pairs)),
-        "plain_seconds": float(seconds["plain"].sum() / len(pairs)),
-        "speed-up": float(np.median(seconds["plain"] / seconds["ours"])),
-        "equal_samples": f"{len(equal)} of {len(pairs)}",
-        "error": max(
-            abs(ours[name] - theirs[name]) / (theirs[name] or 1)
-            for ours, theirs in equal
-            for name in ("avg_wd", "eigen_wd")
-        ),
-        "peak_MB": "",
-        "quartiles_of_seconds": measure.quartiles(seconds),
-    }
+    def errors(outputs: Outputs) -> dict[str, float]:
+        pairs = list(zip(*(chain(*rounds) for rounds in outputs.values()), strict=True))
+        # Rounding can tip a random choice, after which the two hold different samples.
+        equal = [(a, b) for a, b in pairs if is_black_box or a["samples"] == b["samples"]]
+        gaps = [abs(a[k] - b[k]) / (b[k] or 1) for a, b in equal for k in ("avg_wd", "eigen_wd")]
+        return {"ours": max(gaps), "rows with other samples": len(pairs) - len(equal)}
+
+    size = min(len(rows), ROWS_PER_ROUND)
+    return Contest(
+        job="Detect, " + ("black box" if is_black_box else "white box"),
+        size=path.name.split(".")[0],
+        make_input=lambda seed: random.Random(seed).sample(rows, size),
+        ours=ours,
+        peers={"transformers and POT": lambda batch: [plain(row) for row in batch]},
+        rounds=ROUNDS,
+        unit="a row",
+        per=size,
+        operations=partial(measure.product_operations, ours),
+        errors=errors,
+        targets={FASTEST: 3},
+    )
 
 
-def prepare_file(count: int) -> Callable[[], None]:
+def _whole_file(count: int) -> Contest:
     detector = Detector(MEMORY_MODEL)
 
-    def score() -> None:
+    def score(_: None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "rows.jsonl")
             with source.open("w") as file:
                 for k in range(count):
                     samples = [f"About {k * j} of them." for j in range(4)]
-                    print(
-                        json.dumps({"question": f"How many in {k}?", "samples": samples}), file=file
-                    )
+                    row = {"question": f"How many in {k}?", "samples": samples}
+                    print(json.dumps(row), file=file)
             detector.score_file(source, Path(folder, "scored.jsonl"))
 
-    return score
+    return Contest(
+        job="Detect with distilgpt2",
+        size=f"a file of {count:,} rows",
+        make_input=lambda _: None,
+        ours=score,
+        rounds=1,
+        unit="a row",
+        per=count,
+    )

@@ -2,25 +2,17 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 
-from bench import measure
+from bench.contest import Contest, Result, hold
 from stanchion import ops
 
 PACKAGES = ("numpy", "torch")
-ROUNDS = 7
-# In features, out features, type, keys per call, and calls per round.
-CASES = [
-    (3072, 768, "float64", 1, 40),
-    (3072, 768, "float32", 1, 40),
-    (3072, 768, "float64", 100, 2),
-    (14336, 4096, "float64", 1, 4),
-]
-LARGEST_DENSE_SOLVE = 4096  # beyond this, each takes half a minute
 
 Calls = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -62,69 +54,66 @@ def make_calls(
     return [(normal(keys, width), normal(keys, outputs)) for _ in range(calls)]
 
 
-def prepare_edits(width: int, outputs: int, dtype: str, keys: int) -> Callable[[], None]:
-    regularizer = make_regularizer(width)
-    (call,) = make_calls(width, outputs, torch.float64, keys, 1, 0)
-    return lambda: ops.EditSolver(regularizer, outputs, dtype=dtype).add(*call)
+def run(_: Namespace) -> Iterator[Result]:
+    usual = partial(contest, 3072, 768)
+    yield hold(partial(usual, "float64", 1, 20, targets={"torch": 3}))
+    yield hold(partial(against_dense_solve, 3072, 768))
+    yield hold(partial(usual, "float32", 1, 20))
+    yield hold(partial(usual, "float64", 1, 20, reads=True))
+    yield hold(partial(usual, "float64", 100, 3, floor=False))
+    yield hold(partial(contest, 14336, 4096, "float64", 1, 4))
 
 
-def run(_: Namespace) -> Iterator[dict[str, Any]]:
-    for case in CASES:
-        yield from _run_case(*case)
-
-
-def _run_case(
-    width: int, outputs: int, dtype: str, keys: int, calls: int
-) -> Iterator[dict[str, Any]]:
-    peak = measure.peak_megabytes(prepare_edits, width, outputs, dtype, keys)
-    kind, regularizer = getattr(torch, dtype), make_regularizer(width)
-    ours, peer = ops.EditSolver(regularizer, outputs, dtype=dtype), Woodbury(width, outputs, kind)
+def contest(
+    width: int,
+    outputs: int,
+    dtype: str,
+    keys: int,
+    calls: int,
+    *,
+    reads: bool = False,
+    floor: bool = True,
+    targets: dict[str, float] | None = None,
+) -> Contest:
+    """Unless it `reads` Δ, each of our calls ends the work of the last, also across rounds."""
+    kind = getattr(torch, dtype)
+    solver = ops.EditSolver(make_regularizer(width), outputs, dtype=dtype)
+    peer, seeds = Woodbury(width, outputs, kind), count()
     same_bytes = torch.ones(width * (width + 1) // 2 + width * outputs, dtype=kind)
 
-    def each_call(add: Callable[..., Any]) -> Callable[[Calls], None]:
-        def run_round(batch: Calls) -> None:
-            for call in batch:
-                add(*call)
+    def add_and_read(*call: torch.Tensor) -> Any:
+        solver.add(*call)
+        return solver.delta
 
-        return run_round
+    return Contest(
+        job="Edit, and read Δ" if reads else "Edit" + f", {keys} a call" * (keys > 1),
+        size=f"{width} → {outputs}, {dtype}",
+        make_input=lambda _: make_calls(width, outputs, kind, keys, calls, next(seeds)),
+        ours=partial(_each_call, add_and_read if reads else solver.add),
+        peers={"torch": partial(_each_call, peer.add)},
+        unit="an edit",
+        per=calls * keys,
+        floor=partial(_each_call, lambda *_: same_bytes.mul_(-1)) if floor else None,
+        errors=lambda _: {"ours": (solver.delta - peer.delta).norm() / peer.delta.norm()},
+        targets=targets or {},
+    )
 
-    def dense_solve(batch: Calls) -> None:
-        key, target = (tensor.double() for tensor in batch[0])
-        solved = torch.linalg.solve(torch.addmm(regularizer, key.T, key), key.T)
-        torch.mm(target.T, solved.T)
 
-    contenders = {
-        "ours": each_call(ours.add),
-        "torch": each_call(peer.add),
-        "floor": each_call(lambda *_: same_bytes.mul_(-1)),
-        "read": lambda _: ours.delta.shape,
-    }
-    if width <= LARGEST_DENSE_SOLVE:
-        contenders["dense"] = dense_solve
-    for count in sorted({1, ops.get_num_threads()}):
-        with measure.threads(count):
+def against_dense_solve(width: int, outputs: int, calls: int = 10) -> Contest:
+    """MEMIT's way, which starts from the regularizer in every call."""
+    regularizer = make_regularizer(width)
 
-            def fresh(number: int, count: int = count) -> Calls:
-                return make_calls(width, outputs, kind, keys, calls, count * ROUNDS + number)
+    def solve(key: torch.Tensor, target: torch.Tensor) -> None:
+        torch.mm(target.T, torch.linalg.solve(torch.addmm(regularizer, key.T, key), key.T).T)
 
-            seconds, _ = measure.race(contenders, fresh, ROUNDS)
-        yield {
-            "size": f"{width}→{outputs}",
-            "type": dtype,
-            "keys_per_call": keys,
-            "threads": count,
-            "ms_per_edit": float(np.median(seconds["ours"]) / (calls * keys) * 1e3),
-            "torch_ms": float(np.median(seconds["torch"]) / (calls * keys) * 1e3),
-            "speed-up": float(np.median(seconds["torch"] / seconds["ours"])),
-            "over_dense_solve": (
-                float(np.median(seconds["dense"] * calls / seconds["ours"]))
-                if "dense" in seconds
-                else ""
-            ),
-            # The floor: one pass that scales as many bytes as the state has, per call.
-            "times_the_floor": float(np.median(seconds["ours"] / seconds["floor"])),
-            "ms_to_read_delta": float(np.median(seconds["read"]) * 1e3),
-            "error": float((ours.delta - peer.delta).norm() / peer.delta.norm()),
-            "peak_MB": peak,
-            "quartiles_of_seconds": measure.quartiles(seconds),
-        }
+    return replace(
+        contest(width, outputs, "float64", 1, calls),
+        peers={"a dense solve": partial(_each_call, solve)},
+        errors=lambda _: {},
+        targets={"a dense solve": 100},
+    )
+
+
+def _each_call(add: Callable[..., Any], calls: Calls) -> None:
+    for call in calls:
+        add(*call)

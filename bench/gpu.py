@@ -5,6 +5,7 @@ GPU hosts often lack POT. The CPU kernel is timed in any case.
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -13,14 +14,13 @@ import numpy as np
 import torch
 
 from bench import edit, measure, wasserstein
+from bench.contest import Result, speed_ups
 from stanchion import ops
 
 _HAS_POT = find_spec("ot") is not None
 PACKAGES = ("torch", "triton", *(["POT"] if _HAS_POT else []))
 ROUNDS = 5
 HOST_PROMPTS = 32  # the CPU's contenders solve only these, and their time is scaled up
-
-Result = dict[str, Any]
 
 
 def run(_: Namespace) -> Iterator[Result]:
@@ -34,7 +34,8 @@ def run(_: Namespace) -> Iterator[Result]:
         *(partial(edits, 14336, 4096, dtype) for dtype in ("float64", "float32")),
     ]
     for case in cases:
-        yield case(gpu) | {"device": {"name": torch.cuda.get_device_name(gpu)}}
+        result = case(gpu)
+        yield replace(result, job=f"{result.job} on {torch.cuda.get_device_name(gpu)}")
         torch.cuda.empty_cache()
 
 
@@ -57,7 +58,7 @@ def transport(prompts: int, tokens: int, width: int, gpu: torch.device) -> Resul
     with measure.threads(1):
         seconds, results = _race(contenders, fresh, gpu)
     seconds = {name: s * (1 if name == "ours" else prompts / share) for name, s in seconds.items()}
-    return _row(f"wasserstein, {prompts:,} prompts of {tokens} tokens", seconds, results)
+    return _row("Wasserstein", f"{prompts:,} prompts of {tokens} tokens", seconds, results)
 
 
 def procrustes(count: int, width: int, gpu: torch.device) -> Result:
@@ -70,7 +71,7 @@ def procrustes(count: int, width: int, gpu: torch.device) -> Result:
         return torch.matmul(u, vt)
 
     contenders = {"ours": lambda pair: ops.procrustes(*pair, backend="cuda"), "torch": with_svd}
-    return _row(f"procrustes, {count:,} of width {width}", *_race(contenders, fresh, gpu))
+    return _row("Procrustes", f"{count:,} of width {width}", *_race(contenders, fresh, gpu))
 
 
 def gittins(requests: int, samples: int, gpu: torch.device) -> Result:
@@ -85,7 +86,7 @@ def gittins(requests: int, samples: int, gpu: torch.device) -> Result:
         return torch.where(left[:, -1:] > 0, least, data[1])
 
     contenders = {"ours": lambda d: ops.gittins_index(*d, backend="cuda"), "torch": with_torch}
-    return _row(f"gittins, {requests:,} × {samples}", *_race(contenders, fresh, gpu))
+    return _row("Gittins index", f"{requests:,}×{samples}", *_race(contenders, fresh, gpu))
 
 
 def aggregate(count: int, columns: int, gpu: torch.device) -> Result:
@@ -105,8 +106,8 @@ def aggregate(count: int, columns: int, gpu: torch.device) -> Result:
 
     ours = partial(ops.robust_aggregate, faulty=faulty, backend="triton")
     seconds, results = _race({"ours": ours, "torch": with_torch}, fresh, gpu)
-    row = _row(f"aggregate, {count} × {columns:,}", seconds, results)
-    return row | _bandwidth(4 * (2 * count + 1) * columns, seconds["ours"], gpu)
+    row = _row("Aggregation", f"{count}×{columns:,}", seconds, results)
+    return _with_floor(row, 4 * (2 * count + 1) * columns, gpu)
 
 
 def edits(width: int, outputs: int, dtype: str, gpu: torch.device, calls: int = 10) -> Result:
@@ -125,10 +126,13 @@ def edits(width: int, outputs: int, dtype: str, gpu: torch.device, calls: int = 
     contenders = {"ours": partial(one_by_one, ours.add), "torch": partial(one_by_one, peer.add)}
     seconds = {name: s / calls for name, s in _race(contenders, fresh, gpu)[0].items()}
     row = _row(
-        f"edit, {width}→{outputs}, {dtype}", seconds, {"ours": ours.delta, "torch": peer.delta}
+        "Edit",
+        f"{width} → {outputs}, {dtype}",
+        seconds,
+        {"ours": ours.delta, "torch": peer.delta},
     )
     moved = 2 * kind.itemsize * (width * (width + 1) // 2 + width * outputs)
-    return row | _bandwidth(moved, seconds["ours"], gpu)
+    return _with_floor(row, moved, gpu)
 
 
 def _normal(shape: tuple[int, ...], seed: int, gpu: torch.device) -> torch.Tensor:
@@ -151,24 +155,20 @@ def _race(
     return {n: s[1:] for n, s in seconds.items()}, {n: found[0] for n, found in results.items()}
 
 
-def _row(case: str, seconds: dict[str, np.ndarray], results: dict[str, Any]) -> Result:
-    """The last contender is the peer."""
-    peer = list(seconds)[-1]
-    ours, theirs = (torch.as_tensor(results[name]).cpu() for name in ("ours", peer))
-    return {
-        "case": case,
-        "ms": float(np.median(seconds["ours"]) * 1e3),
-        "peer": peer,
-        "peer_ms": float(np.median(seconds[peer]) * 1e3),
-        "speed-up": float(np.median(seconds[peer] / seconds["ours"])),
-        "share_of_copy_speed": "",
-        "difference": float((ours - theirs).abs().max() / theirs.abs().max()),
-        "quartiles_of_seconds": measure.quartiles(seconds),
-    }
+def _row(job: str, size: str, seconds: dict[str, np.ndarray], results: dict[str, Any]) -> Result:
+    """The error is the difference from the last contender."""
+    ours, theirs = (torch.as_tensor(results[name]).cpu() for name in ("ours", list(seconds)[-1]))
+    return Result(
+        job=job,
+        size=size,
+        seconds=measure.quartiles(seconds),
+        speed_ups=speed_ups(seconds),
+        errors={"ours": float((ours - theirs).abs().max() / theirs.abs().max())},
+    )
 
 
-def _bandwidth(moved: int, seconds: np.ndarray, gpu: torch.device) -> Result:
-    """Against a copy that reads and writes as many bytes."""
+def _with_floor(row: Result, moved: int, gpu: torch.device) -> Result:
+    """Which is a copy that reads and writes as many bytes."""
     source, target = torch.empty(2, moved // 2, dtype=torch.uint8, device=gpu)
     copies, _ = _race({"copy": target.copy_}, lambda _: source, gpu)
-    return {"share_of_copy_speed": float(np.median(copies["copy"]) / np.median(seconds))}
+    return replace(row, times_the_floor=row.seconds["ours"][1] / float(np.median(copies["copy"])))

@@ -1,11 +1,11 @@
 """Time, memory and the hardware's limits."""
 
 import multiprocessing
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,8 @@ def race(
 
 def quartiles(seconds: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
     return {
-        name: np.quantile(s, [0.25, 0.5, 0.75]).round(6).tolist() for name, s in seconds.items()
+        name: [float(f"{q:.4g}") for q in np.quantile(taken, [0.25, 0.5, 0.75])]
+        for name, taken in seconds.items()
     }
 
 
@@ -59,17 +60,29 @@ def peak_megabytes(prepare: Callable[..., Callable[[], Any]], *args: Any) -> flo
 
 
 def _watch_memory(prepare: Callable[..., Callable[[], Any]], args: tuple[Any, ...]) -> float:
-    job, process = threading.Thread(target=prepare(*args)), psutil.Process()
+    call, process = prepare(*args), psutil.Process()
     before = peak = process.memory_info().rss
-    job.start()
-    while job.is_alive():
-        peak = max(peak, process.memory_info().rss)
-        job.join(0.001)
-    return float(peak - before) / 2**20
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(call)
+        while not wait([job], timeout=0.001).done:
+            peak = max(peak, process.memory_info().rss)
+        job.result()
+    return float(max(peak, process.memory_info().rss) - before) / 2**20
 
 
-def peak_flops(dtype: type) -> float:
-    """Of a large matrix product, at the current thread count."""
-    matrix: np.ndarray = np.ones((1536, 1536), dtype)
-    seconds, _ = race({"product": lambda m: m @ m}, lambda _: matrix, 3)
+@cache
+def peak_flops(thread_count: int) -> float:
+    """Of a large matrix product in float32."""
+    matrix = np.ones((2048, 2048), np.float32)
+    with threads(thread_count):
+        seconds, _ = race({"product": lambda m: m @ m}, lambda _: matrix, 5)
     return float(2 * len(matrix) ** 3 / seconds["product"].min())
+
+
+def product_operations(call: Callable[[Any], Any], argument: Any) -> float:
+    """In the matrix products that torch makes during a call."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        call(argument)
+    return float(counter.get_total_flops())

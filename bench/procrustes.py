@@ -9,13 +9,18 @@ import numpy as np
 import torch
 from scipy.linalg import orthogonal_procrustes
 
-from bench import measure
+from bench.contest import FASTEST, Contest, Outputs, Result, hold
 from stanchion import ops
 
 PACKAGES = ("numpy", "scipy", "torch")
-ROUNDS = 7
-# Problems, rows, columns, and columns that are zero, which make the problem singular.
-CASES = [(10_000, 4 * d, d, 0) for d in (3, 8, 16)] + [(1, 100_000, 512, 0), (1, 100_000, 512, 2)]
+# Problems, rows, columns, columns that are zero and so make it singular, and the target.
+CASES = [
+    (10_000, 12, 3, 0, 10),
+    (10_000, 32, 8, 0, 6),
+    (10_000, 64, 16, 0, 4),
+    (1, 100_000, 512, 0, 1.5),
+    (1, 100_000, 512, 2, 0),
+]
 
 Pair = tuple[Any, Any]
 
@@ -33,42 +38,30 @@ def with_svd(library: Any, pair: Pair) -> Any:
     return np.asarray(u @ vt)
 
 
-def prepare(*case: int) -> Callable[[], Any]:
-    return partial(ops.procrustes, *make_pair(*case, seed=0))  # type: ignore[misc]
+def run(_: Namespace) -> Iterator[Result]:
+    return (hold(partial(contest, *case)) for case in CASES)
 
 
-def run(_: Namespace) -> Iterator[dict[str, Any]]:
-    for case in CASES:
-        count, rows, width, zeros = case
-        peers: dict[str, Callable[[Pair], Any]] = {
-            "numpy": partial(with_svd, np),
-            "torch": partial(with_svd, torch),
-        }
-        if count == 1:
-            peers = {"scipy": lambda pair: orthogonal_procrustes(pair[0][0], pair[1][0])[0][None]}
-        contenders = {
-            "ours": lambda pair: ops.procrustes(*pair),
-            **peers,
-            "floor": lambda pair: pair[0].mT @ pair[1],
-        }
-        fresh, peak = partial(make_pair, *case), measure.peak_megabytes(prepare, *case)
+def contest(count: int, rows: int, width: int, zeros: int = 0, target: float = 0) -> Contest:
+    fresh = partial(make_pair, count, rows, width, zeros)
+    peers: dict[str, Callable[[Pair], Any]] = {
+        "NumPy": partial(with_svd, np),
+        "torch": partial(with_svd, torch),
+    }
+    if count == 1:
+        peers["SciPy"] = lambda pair: orthogonal_procrustes(pair[0][0], pair[1][0])[0][None]
+
+    def errors(outputs: Outputs) -> dict[str, float]:
         exact = ops.procrustes(*fresh(0), backend="reference")
-        for threads in sorted({1, ops.get_num_threads()}):
-            with measure.threads(threads):
-                seconds, results = measure.race(contenders, fresh, ROUNDS)
-            peer = min(peers, key=lambda name: np.median(seconds[name]))
-            errors = {name: np.abs(results[name][0] - exact)[:, zeros:].max() for name in seconds}
-            yield {
-                "size": f"{count:,}×{rows:,}×{width}" + (", singular" if zeros else ""),
-                "threads": threads,
-                "ms": float(np.median(seconds["ours"]) * 1e3),
-                "peer": peer,
-                "peer_ms": float(np.median(seconds[peer]) * 1e3),
-                "speed-up": float(np.median(seconds[peer] / seconds["ours"])),
-                # The floor: NumPy's cross-covariance alone.
-                "times_the_floor": float(np.median(seconds["ours"] / seconds["floor"])),
-                "error": float(errors["ours"]),
-                "peer_error": float(errors[peer]),
-                "peak_MB": peak,
-                "quartiles_of_seconds": measure.quartiles(seconds),
-            }
+        return {name: abs(found[0] - exact)[:, zeros:].max() for name, found in outputs.items()}
+
+    return Contest(
+        job="Procrustes",
+        size=f"{count:,}×{rows:,}×{width}" + ", singular" * bool(zeros),
+        make_input=fresh,
+        ours=lambda pair: ops.procrustes(*pair),
+        peers=peers,
+        floor=lambda pair: pair[0].mT @ pair[1],
+        errors=errors,
+        targets={"SciPy" if count == 1 else FASTEST: target} if target else {},
+    )

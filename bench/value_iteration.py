@@ -1,21 +1,20 @@
 """Value iteration against QuantEcon's modified policy iteration, on Garnet models."""
 
-import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from quantecon.markov import DiscreteDP
 
-from bench import measure
-from stanchion import ops
+from bench.contest import Contest, Outputs, Result, hold
 from stanchion.control import MDP
 from stanchion.control.value_iteration import solve
 from stanchion.experiments._garnet import garnet
 
 PACKAGES = ("numpy", "scipy", "quantecon")
-STATES, MANY_STATES, DISCOUNT, ROUNDS = 20_000, 1_000_000, 0.99, 7
+STATES, MANY_STATES, DISCOUNT = 20_000, 1_000_000, 0.99
 
 
 def make_models(seed: int) -> tuple[dict[str, Any], MDP, Any]:
@@ -46,43 +45,34 @@ def exact_values(model: Any) -> Any:
     return values + DISCOUNT / (1 - DISCOUNT) * (values - earlier).mean()
 
 
-def prepare() -> Callable[[], Any]:
-    """The caller's own arrays are counted too."""
-
-    def job() -> None:
-        rows = garnet(MANY_STATES, 10, 10, 0)
-        by_us(MDP(**rows))
-
-    return job
+def run(_: Namespace) -> Iterator[Result]:
+    for tol, loads in [(1e-6, False), (1e-11, False), (1e-6, True)]:
+        yield hold(partial(contest, tol, loads))
+    yield hold(_many_states, also_on_one_thread=False)
 
 
-def run(_: Namespace) -> Iterator[dict[str, Any]]:
+def contest(tol: float, loads: bool) -> Contest:
     exact = exact_values(make_models(0)[2])  # which also compiles the peer
-    contenders: dict[str, Callable[[Any], Any]] = {
-        "solve": lambda models: by_us(models[1]),
-        "solve to 1e-11": lambda models: by_us(models[1], 1e-11),
-        "load and solve": lambda models: by_us(MDP(**models[0])),
-        "peer": lambda models: by_peer(models[2]),
-        "peer, loading": lambda models: by_peer(peers_model(models[0])),
-    }
-    for threads in sorted({1, ops.get_num_threads()}):
-        with measure.threads(threads):
-            seconds, results = measure.race(contenders, make_models, ROUNDS)
-        for job in list(contenders)[:3]:
-            peer = "peer, loading" if "load" in job else "peer"
-            yield {
-                "job": job,
-                "threads": threads,
-                "ms": float(np.median(seconds[job]) * 1e3),
-                "peer_ms": float(np.median(seconds[peer]) * 1e3),
-                "speed-up": float(np.median(seconds[peer] / seconds[job])),
-                "error": float(abs(results[job][0] - exact).max()),
-                "peer_error": float(abs(results[peer][0] - exact).max()),
-                "peak_MB": "",
-                "quartiles": measure.quartiles(seconds),
-            }
-    peak, mdp = measure.peak_megabytes(prepare), MDP(**garnet(MANY_STATES, 10, 10, 0))
-    started = time.perf_counter()
-    by_us(mdp)
-    milliseconds, threads = (time.perf_counter() - started) * 1e3, ops.get_num_threads()
-    yield {"job": "a million states", "threads": threads, "ms": milliseconds, "peak_MB": peak}
+
+    def errors(outputs: Outputs) -> dict[str, float]:
+        return {name: abs(found[0] - exact).max() for name, found in outputs.items()}
+
+    return Contest(
+        job="Load and solve an MDP" if loads else "Solve an MDP",
+        size=f"{STATES:,} states, tol {tol:.0e}".replace("e-0", "e-"),
+        make_input=make_models,
+        ours=lambda models: by_us(MDP(**models[0]) if loads else models[1], tol),
+        peers={"QuantEcon": lambda models: by_peer(peers_model(models[0]) if loads else models[2])},
+        floor=lambda models: models[0]["transitions"] @ np.ones(STATES),  # one sweep, by SciPy
+        errors=errors,
+    )
+
+
+def _many_states() -> Contest:
+    return Contest(
+        job="Load and solve an MDP",
+        size=f"{MANY_STATES:,} states, tol 1e-6",
+        make_input=partial(garnet, MANY_STATES, 10, 10),
+        ours=lambda rows: by_us(MDP(**rows)),
+        rounds=1,
+    )

@@ -17,4 +17,4 @@ from bench import measure
 def test_each_peer_computes_what_its_kernel_does(gpu, monkeypatch, case, sizes):
     monkeypatch.setattr(bench, "ROUNDS", 1)
     monkeypatch.setattr(measure, "_SETTLE_SECONDS", 0)
-    assert case(*sizes, gpu)["difference"] < 1e-4
+    assert case(*sizes, gpu).errors["ours"] < 1e-4

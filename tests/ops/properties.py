@@ -89,7 +89,7 @@ def aggregate(rng):
 
 
 def edit(rng):
-    width, outputs, count = size(rng) * int(rng.choice([1, 5])), size(rng), size(rng, 150)
+    width, outputs, count = (size(rng) * int(rng.choice([1, most])) for most in (5, 1, 3))
     keys, targets, kept = numbers(rng, count, width), numbers(rng, count, outputs), size(rng, count)
     solver = ops.EditSolver(
         np.eye(width) * width, outputs, dtype=rng.choice(["float32", "float64"])
