@@ -46,7 +46,7 @@ $(BIN)/python:
 
 .venv/vision/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv/vision
-	.venv/vision/bin/python -m pip install --quiet --editable '.[vision]' pybind11 pytest scikit-image 'transformers[serving]'
+	.venv/vision/bin/python -m pip install --quiet --editable '.[vision]' pybind11 pytest 'transformers[serving]'
 	touch $@
 
 # A peer in tests, which need none of the large packages that it asks for.

@@ -65,7 +65,7 @@ def run(options: Namespace) -> Iterator[Result]:
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(alpha=0.3)
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     save_figure(figure, options.output / "scaling.png")
 
 

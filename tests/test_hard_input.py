@@ -316,3 +316,16 @@ def test_json_output_keeps_markup_as_data(stanchion, write_rows):
     rows = write_rows([dict(zip(*CASES, strict=True))])
     out = stanchion("harm", "score", rows, "--json")[1]
     assert ("\x1b" not in out, json.loads(out)[0]["group"]["model"]) == (True, MARKUP)
+
+
+def test_an_earlier_output_is_replaced_only_on_request(stanchion, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 4))
+    for name in ("old", "new"):
+        np.save(tmp_path / f"{name}.npy", rows)
+    fit = ["embeddings", "fit", "--old", tmp_path / "old.npy", "--new", tmp_path / "new.npy"]
+    apply = ["embeddings", "apply", tmp_path / "adapter", tmp_path / "new.npy"]
+    for command, name in ((fit, "adapter"), (apply, "old.npy")):
+        (output := tmp_path / name).write_text("kept")
+        assert "--overwrite" in stanchion(*command, "--output", output)[2]
+        assert output.read_text() == "kept"
+        assert stanchion(*command, "--output", output, "--overwrite")[0] == 0

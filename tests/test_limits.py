@@ -70,8 +70,8 @@ LIMITS = {
     ("saliency", "50 objects"): {"$ saliency small.png --masks masks": "at most 50 objects"},
     ("saliency", "512 MiB"): {"$ saliency small.png --masks coco.json": "536,870,912 bytes"},
     ("embeddings", "8,192 columns"): {
-        "$ embeddings fit --old wide.npy --new cases.csv --output b": "1 to 8,192 columns",
-        "$ embeddings fit --old wide.parquet --new cases.csv --output b": "1 to 8,192 numbers",
+        "$ embeddings fit --old wide.npy --new narrow.npy --output b": "1 to 8,192 columns",
+        "$ embeddings fit --old wide.parquet --new narrow.npy --output b": "1 to 8,192 numbers",
     },
     ("embeddings", "100,000 queries"): {
         "embeddings.evaluate(embeddings.Adapter(), ones(100_001, 8192), ones(100_001, 8192))": (
@@ -189,6 +189,7 @@ def write_compressed(folder):
 
 
 def write_plain(folder):
+    np.save(folder / "narrow.npy", np.ones((1, 2)))
     for name, text in {
         "cases.csv": "idx,question,response\n1,Tea?,Yes.",
         "items.csv": "idx,item\n" + "1,milk\n" * 51,

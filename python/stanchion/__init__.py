@@ -2,5 +2,6 @@
 
 from stanchion.common.chat import ChatServer
 from stanchion.common.cluster import Cluster
+from stanchion.common.statistics import Estimate
 
-__all__ = ["ChatServer", "Cluster"]
+__all__ = ["ChatServer", "Cluster", "Estimate"]

@@ -1,6 +1,13 @@
 """Checks of options, whose errors name the argument, the rule and the value."""
 
 from numbers import Integral, Real
+from typing import Any, get_args
+
+
+def check_choice(name: str, value: object, choices: Any) -> None:
+    """`choices` is a Literal type, or the names themselves."""
+    if value not in (names := get_args(choices) or tuple(choices)):
+        raise ValueError(f"{name} must be one of {', '.join(names)}, got {value!r}")
 
 
 def check_integer(name: str, value: object, low: int, high: int | None = None) -> int:

@@ -6,6 +6,8 @@ import runpy
 import signal
 import socket
 import struct
+import threading
+import time
 import warnings
 from contextlib import suppress
 from functools import partial
@@ -17,8 +19,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from stanchion import Cluster
+from stanchion import Cluster, ops
 from stanchion.audit import hallucination
+from stanchion.common import cluster
 from stanchion.common.cluster import mapped
 from stanchion.serve.embeddings import Adapter
 from stanchion.train import epidemic
@@ -29,7 +32,6 @@ import os, signal, torch
 from stanchion.train.epidemic import Node
 
 def build(index, count):
-    torch.manual_seed(0)
     model = torch.nn.Linear(4, 2)
     inputs = torch.randn(32, 4, generator=torch.Generator().manual_seed(index))
     batches = [(inputs, (inputs[:, 0] > 0).long())]
@@ -134,7 +136,10 @@ def test_launched_nodes_equal_the_simulator_and_outlive_a_death(address, stanchi
         stanchion(*command, "--seed", 0, "--app", f"{app}:build", "--output", tmp_path / "all")[0]
         == 0
     )
-    nodes = [runpy.run_path(app)["build"](index, 4) for index in range(4)]
+    nodes, functions = [], runpy.run_path(app)
+    for index in range(4):
+        torch.manual_seed(0)
+        nodes.append(functions["build"](index, 4))
     epidemic.simulate(nodes, epidemic.plan(4, 1, 6), seed=0)
     for index, node in enumerate(nodes):
         assert torch.equal(
@@ -144,23 +149,87 @@ def test_launched_nodes_equal_the_simulator_and_outlive_a_death(address, stanchi
     assert "3 of 4 nodes finished" in stanchion(*command, *options)[1]
 
 
+def test_a_node_that_raises_is_a_faulty_peer(address):
+    def build(index, _):
+        def batches():
+            yield from [(torch.ones(2, 4), torch.zeros(2).long())] * (2 if index == 3 else 99)
+            raise KeyError("label")
+
+        model = torch.nn.Linear(4, 2)
+        return epidemic.Node(model, torch.optim.SGD(model.parameters(), 0.0), batches())
+
+    with pytest.warns(UserWarning, match="worker 3 is lost: 'label'"):
+        *trained, lost = epidemic.launch(
+            Cluster(address), build, epidemic.plan(4, 1, 4), patience=10
+        )
+    torch.manual_seed(0)
+    start = torch.nn.Linear(4, 2).weight.detach()
+    assert lost is None
+    for each in trained:
+        torch.testing.assert_close(each.weights["weight"], start)
+
+
+def test_only_the_wait_for_a_place_is_limited(address, monkeypatch):
+    with cluster.started(Cluster(address, cpus=2), lambda: None) as holding:
+        assert holding.each(lambda *_: ops.get_num_threads(), losses=0) == [2, 2]
+        monkeypatch.setattr(cluster, "_WAITING_SECONDS", 1)
+        assert [*holding.map(lambda _, seconds: time.sleep(seconds), [3])] == [None]
+        with pytest.raises(TimeoutError, match="is the cluster full"):
+            list(mapped(Cluster(address), print, None, [1]))
+        with pytest.raises(TimeoutError, match="is the cluster full"):
+            epidemic.launch(Cluster(address), print, epidemic.plan(3, 0, 1))
+
+
 def test_errors_and_warnings_come_back(address):
     def work(state, item):
         warnings.warn(f"{state} {item}", stacklevel=1)
         return 1 / item
 
-    with pytest.warns(UserWarning, match="item 0"), pytest.raises(ZeroDivisionError):
+    with (
+        pytest.warns(UserWarning, match="item 0"),
+        pytest.raises(ZeroDivisionError, match="in work"),
+    ):
         list(mapped(Cluster(address), work, "item", [0]))
+    with pytest.raises(ValueError, match="address must be"):
+        Cluster("local")
     with pytest.raises(ValueError, match="room for 2 workers"):
         list(mapped(Cluster(address, cpus=2, workers=3), work, "", [1]))
     with pytest.raises(OSError, match="keep dying"):
         list(mapped(Cluster(address, workers=1), lambda *_: os._exit(1), None, [1]))
 
 
+def test_idle_workers_of_a_lost_machine_do_not_count_against_an_item(ray_cluster, tmp_path):
+    doomed = ray_cluster.add_node(
+        num_cpus=4, object_store_memory=10**8, node_ip_address="127.0.0.1"
+    )
+    doomed_id = doomed.node_id
+
+    def work(_, item):
+        import ray
+
+        (tmp_path / f"{item}.begun").touch()
+        while len([*tmp_path.glob("*.begun")]) < 8:  # so that each worker has one
+            time.sleep(0.05)
+        if ray.get_runtime_context().get_node_id() == doomed_id:
+            with suppress(FileExistsError):
+                (tmp_path / "slow").touch(exist_ok=False)
+                time.sleep(600)
+            time.sleep(1)  # the last to fall idle are the first to be asked
+        return item
+
+    def lose():
+        while not (tmp_path / "slow").exists():
+            time.sleep(0.05)
+        time.sleep(3)
+        ray_cluster.remove_node(doomed, allow_graceful=False)
+
+    (thread := threading.Thread(target=lose, daemon=True)).start()
+    assert list(mapped(Cluster(ray_cluster.address), work, None, range(8))) == list(range(8))
+    thread.join()
+
+
 def test_a_machine_is_lost(ray_cluster):
     def work(_, item):
-        import time
-
         import ray
 
         time.sleep(0.3)

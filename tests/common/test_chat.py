@@ -92,7 +92,7 @@ def test_passing_faults_are_retried_and_lasting_ones_raise(serve):
     server, requests = serve(lambda _: (500, "broken"), retries=1)
     with pytest.raises(ConnectionError, match="answered 500: broken"):
         server._draw([draw(str(k), count=1) for k in range(50)])
-    assert 2 * 4 <= len(requests) <= 2 * 8
+    assert 2 * 4 <= len(requests) <= 2 * 16  # each that fails may ask a plain question too
 
 
 def test_a_rejected_conversation_fails_alone(serve):
@@ -148,6 +148,7 @@ def test_a_fault_on_one_conversation_fails_only_that(serve, fault):
     failed, answered = server._draw([draw("bad"), draw()])
     assert isinstance(failed, ValueError)
     assert len(answered) == 4
+    assert isinstance(server._draw([draw("bad")])[0], ValueError)  # also when it is alone
 
 
 def test_empty_replies_are_not_blamed_on_sampling(serve):

@@ -117,3 +117,22 @@ def test_version_1_opens(tmp_path):
             ChatServer("http://127.0.0.1:1/v1", "small", retries=0), replies, max_tokens=9
         )
         assert judge.ask(["Why?"]) == [Reply("Because.", False)]
+
+
+def test_a_grade_of_one_may_end_in_a_full_stop():
+    assert grade_of(Reply("1. It is absent.", False), "12345").value == "1"
+    assert grade_of(Reply("1. It is there. 2. It is right.", False), "12345") is None
+    assert grade_of(Reply("1. It is there and", True), "12345") is None
+
+
+def test_functions_that_differ_in_a_captured_dict_or_a_keyword_are_told_apart():
+    def judge(options):
+        return lambda messages: options["model"]
+
+    functions = [
+        judge({"model": "a"}),
+        judge({"model": "b"}),
+        partial(dict, a=1),
+        partial(dict, b=1),
+    ]
+    assert len({str(function_identity(each)) for each in functions}) == 4

@@ -39,3 +39,15 @@ def test_rows_redone_before_a_kill_are_merged_on_opening(tmp_path):
         journal.write('2 {"a": "to')
     with RowLog.open(path, overwrite=False) as log:
         assert [row["a"] for row in log.finished_rows()] == [0, "redone", 2]
+
+
+def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path):
+    (real := tmp_path / "real").touch(0o600)
+    (link := tmp_path / "link").symlink_to(real)
+    with replace_atomically(link) as file:
+        file.write(b"new")
+    assert (link.is_symlink(), real.read_bytes(), real.stat().st_mode & 0o777) == (
+        True,
+        b"new",
+        0o600,
+    )

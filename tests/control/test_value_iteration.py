@@ -21,19 +21,19 @@ def cycle(size):
 def test_a_chain_under_both_criteria():
     found = solve(CHAIN, discount=0.9)
     assert found.values == pytest.approx([280 / 37, 180 / 37], abs=5e-7)
-    assert (*found.spans[:3], found.sweeps) == pytest.approx((1, 0.63, 0.3969, 36))
+    assert (*found.spans[:3], found.steps) == pytest.approx((1, 0.63, 0.3969, 36))
     assert (found.predicted_rate, found.observed_rate) == pytest.approx((0.63, 0.63))
     found = solve_average(CHAIN, damping=1)
     assert (found.gain, *found.values) == pytest.approx((2 / 3, 0, -10 / 3), abs=1e-5)
-    assert (found.predicted_rate, found.sweeps) == pytest.approx((0.7, 40))
+    assert (found.predicted_rate, found.steps) == pytest.approx((0.7, 40))
 
 
 def test_cycles_need_damping_and_get_it():
     runs = [solve(cycle(2), discount=0.99, damping=damping) for damping in (1, 0.5, None)]
-    assert [run.sweeps for run in runs] == [1833, 5, 37]
+    assert [run.steps for run in runs] == [1833, 5, 37]
     assert runs[2].values == pytest.approx([50.251256, 49.748744], abs=1e-6)
     assert runs[2].observed_rate == pytest.approx(runs[2].predicted_rate, abs=1e-3)
-    assert (solve_average(cycle(2)).gain, solve_average(cycle(2)).sweeps) == (0.5, 2)
+    assert (solve_average(cycle(2)).gain, solve_average(cycle(2)).steps) == (0.5, 2)
     found = solve_average(cycle(10))
     assert (found.gain, found.predicted_rate) == pytest.approx((0.1, 0.9510565), abs=1e-6)
     assert (found.assumption.holds, found.assumption.is_periodic) == (True, True)
@@ -44,13 +44,13 @@ def test_cycles_need_damping_and_get_it():
 
 def test_a_chain_that_mixes_is_not_damped():
     found = solve(MDP(**garnet(1000, 4, 3, 0)), discount=0.99)
-    assert (found.sweeps > 33, found.damping) == (True, 1)
+    assert (found.steps > 33, found.damping) == (True, 1)
 
 
 def test_the_forest():
     found = solve(FOREST, discount=0.9)
     assert found.values == pytest.approx([26.244, 29.484, 33.484])
-    assert (found.policy.tolist(), found.sweeps) == ([0, 0, 0], 4)
+    assert (found.policy.tolist(), found.steps) == ([0, 0, 0], 4)
     assert (found.assumption.holds, found.assumption.is_periodic) == (True, False)
     assert solve_average(FOREST).gain == pytest.approx(3.24)
     assert solve(FOREST, discount=0).values.tolist() == [0, 1, 4]
@@ -69,7 +69,7 @@ def test_gymnasiums_tables(name, value, sweeps):
     env = gymnasium.make(name).unwrapped
     found = solve(MDP.from_gymnasium(env.P), discount=0.99)
     assert env.initial_state_distrib @ found.values[:-1] == pytest.approx(value, abs=6e-7)
-    assert found.sweeps == sweeps
+    assert found.steps == sweeps
     assert len(found.assumption.tied_states) > 0
 
 
@@ -144,7 +144,7 @@ def test_a_gain_that_depends_on_the_start_is_proved_early():
     split = [[1, 0, 0], [0, 1, 0], [0.5, 0.5, 0]]
     with pytest.raises(NotConvergedError, match=r"at least 2 from some.*at most 1 from") as caught:
         solve_average(MDP.from_toolbox([split], [1, 2, 0]))
-    assert caught.value.solution.sweeps < 100
+    assert caught.value.solution.steps < 100
     found = solve_average(MDP.from_toolbox([split], [1, 1, 0]))
     assert (found.assumption.recurrent_classes, found.assumption.holds) == (2, False)
 

@@ -233,3 +233,8 @@ def test_tensors_give_tensors_and_input_is_left_alone(backend):
 def test_bad_construction(backend, regularizer, options, message):
     with pytest.raises(ValueError, match=message):
         ops.EditSolver(regularizer, **{"out_features": 1} | options, backend=backend)
+
+
+def test_too_large_a_regularizer_is_refused_before_it_is_copied():
+    with pytest.raises(ValueError, match="1 to 65,536 rows"):
+        ops.EditSolver(np.broadcast_to(1, (10**6, 10**6)), 1)

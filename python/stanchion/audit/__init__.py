@@ -1,1 +1,1 @@
-"""Methods that examine a model without changing it."""
+"""Methods that examine a model."""

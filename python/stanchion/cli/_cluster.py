@@ -15,6 +15,7 @@ Gpus = Annotated[float, Option(help="For each worker of --ray.")]
 def cluster_at(ray: str | None, workers: int | None, cpus: int, gpus: float = 0) -> Cluster | None:
     if ray is not None:
         return Cluster(ray, workers=workers, cpus=cpus, gpus=gpus)
-    if (workers, cpus, gpus) != (None, 1, 0):
-        raise ValueError("--workers, --cpus and --gpus need --ray")
+    for flag, is_given in {"workers": workers is not None, "cpus": cpus != 1, "gpus": gpus}.items():
+        if is_given:
+            raise ValueError(f"--{flag} needs --ray")
     return None

@@ -26,6 +26,7 @@ Corpus = Annotated[
 Module = Annotated[
     str | None, Option(help="The linear map to edit within a layer. [default: the MLP's last]")
 ]
+MaxSteps = Annotated[int | None, Option(help="Of the search for a target.")]
 MaxTokens = Annotated[int | None, Option(help="How much of CORPUS to read. [default: 200000]")]
 
 
@@ -42,7 +43,7 @@ def apply(
         float | None, Option(help="λ; higher is gentler. [default: from the keys]")
     ] = None,
     module: Module = None,
-    max_steps: Annotated[int | None, Option(help="Of the search for a target.")] = None,
+    max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -168,6 +169,7 @@ def search(
     sample: Annotated[int, Option(help="How many of the facts to try.")] = 32,
     module: Module = None,
     max_tokens: MaxTokens = None,
+    max_steps: MaxSteps = None,
     seed: Annotated[int, Option(help="Decides the sample.")] = 0,
     device: Device = None,
     dtype: Dtype = None,
@@ -186,6 +188,7 @@ def search(
         tokenizer=tokenizer,
         layer_choices=choices,
         module=module,
+        descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         sample=sample,
         seed=seed,
         progress=True,

@@ -12,10 +12,18 @@ import typer
 from typer import Argument, Option
 
 from stanchion.cli._cluster import Cpus, Ray, Workers, cluster_at
-from stanchion.cli._terminal import JsonFlag, console, interval, new_table, print_json, printable
+from stanchion.cli._terminal import (
+    JsonFlag,
+    Overwrite,
+    console,
+    interval,
+    new_table,
+    print_json,
+    printable,
+)
 from stanchion.common.fields import required, text_of
 from stanchion.common.tables import parse_rows
-from stanchion.common.written import check_output
+from stanchion.common.written import check_new, check_output
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings import Evaluation
@@ -51,24 +59,21 @@ def fit(
     workers: Workers = None,
     cpus: Cpus = 1,
     force: Force = False,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn the map from the new model's space into the old one's."""
     from stanchion.serve.embeddings import Adapter
-    from stanchion.serve.embeddings._files import shards_of
+    from stanchion.serve.embeddings._files import model_of
 
-    olds, news = _open_pair(shards_of(old)[0], shards_of(new)[0])
     check_output(output, old, new, labels)
-    for flag, name, own, other in [("old", old_model, olds, news), ("new", new_model, news, olds)]:
-        if name and own.model and name != own.model:
-            hint = ". Were --old and --new swapped?" * (name == other.model)
-            raise ValueError(f"--{flag}-model is {name}, but {own.path} says {own.model}{hint}")
+    check_new(output, overwrite)
     switches = {"center": center, "identity_prior": identity_prior, "whiten": whiten}
     options: dict[str, Any] = {name: "auto" if on is None else on for name, on in switches.items()}
     adapter = Adapter(
         residual=None if residual == "none" else residual,
-        old_model=old_model or olds.model,
-        new_model=new_model or news.model,
+        old_model=old_model or model_of(old),
+        new_model=new_model or model_of(new),
         seed=seed,
         progress=True,
         **options,
@@ -116,12 +121,17 @@ def apply(
     workers: Workers = None,
     cpus: Cpus = 1,
     force: Force = False,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Map a file of new embeddings into the old space."""
+    from stanchion.serve.embeddings import Adapter
+
     if not queries.is_dir():
-        check_output(output, adapter_file)
-    adapter = _load(adapter_file, (old_model, None), (new_model, None)).set_params(progress=True)
+        check_output(output, adapter_file, queries)
+        check_new(output, overwrite)
+    adapter = Adapter.load(adapter_file, old_model=old_model, new_model=new_model)
+    adapter.set_params(progress=True)
     with _strict(force):
         rows = adapter.transform_files(queries, output, cluster=cluster_at(ray, workers, cpus))
     if as_json:
@@ -147,51 +157,39 @@ def evaluate(
     k: Annotated[int, Option(help="For recall@k.")] = 10,
     far: Annotated[float, Option(help="The share of impostors that may be accepted.")] = 1e-3,
     threshold: Annotated[float | None, Option(help="Today's, in place of --far.")] = None,
+    seed: Annotated[int, Option(min=0, help="For the intervals.")] = 0,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure what the switch would keep, on queries that the adapter has not seen."""
     from stanchion.serve import embeddings
     from stanchion.serve.embeddings._files import open_embeddings
+    from stanchion.serve.embeddings._shards import require_model
 
-    olds, news = _open_pair(old, new)
-    searched = open_embeddings(gallery) if gallery else olds
-    adapter = _load(adapter_file, (None, olds.model), (None, news.model))
-    _load(adapter_file, (None, searched.model), (None, None))
+    if old.samefile(new):
+        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
+    adapter = embeddings.Adapter.load(adapter_file)
+    require_model(new, adapter.new_model, adapter.old_model)
+    for path in filter(None, (old, gallery)):
+        require_model(path, adapter.old_model, adapter.new_model)
+    olds, news = open_embeddings(old), open_embeddings(new)
     with _strict(force, old=old, new=new, gallery=gallery):
         result = embeddings.evaluate(
             adapter,
             news.rows,
             olds.rows,
             labels=_read_labels(labels) if labels else None,
-            gallery=searched.rows if gallery else None,
+            gallery=open_embeddings(gallery).rows if gallery else None,
             gallery_labels=_read_labels(gallery_labels) if gallery_labels else None,
             k=k,
             far=far,
             threshold=threshold,
+            seed=seed,
         )
     if as_json:
         print_json(asdict(result))
     else:
         _print_evaluation(result)
-
-
-def _open_pair(old: Path, new: Path) -> tuple[Any, Any]:
-    from stanchion.serve.embeddings._files import open_embeddings
-
-    if old.samefile(new):
-        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
-    return open_embeddings(old), open_embeddings(new)
-
-
-def _load(path: Path, old: tuple[Any, Any], new: tuple[Any, Any]) -> Any:
-    """Each side has a name from a flag, and one from a file, which an unnamed adapter ignores."""
-    from stanchion.serve.embeddings import Adapter
-
-    saved = Adapter.load(path, old_model=old[0], new_model=new[0])
-    return Adapter.load(
-        path, old_model=saved.old_model and old[1], new_model=saved.new_model and new[1]
-    )
 
 
 @contextmanager

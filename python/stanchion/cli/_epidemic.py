@@ -16,9 +16,10 @@ from typer import Argument, Option
 
 from stanchion import Cluster
 from stanchion.cli._cluster import Cpus, Gpus
-from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
 from stanchion.common.stored import new_folder, replace_atomically
+from stanchion.common.written import check_new, check_output
 from stanchion.train import epidemic
 from stanchion.train.epidemic._join import CHECKPOINT_SECONDS, PATIENCE, TIMEOUT, index_of
 from stanchion.train.epidemic._peers import read_peers
@@ -107,16 +108,21 @@ def node(
         bool, Option("--insecure", help="Go beyond loopback without certificates.")
     ] = False,
     seed: Seed = None,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run one node, until all are done."""
     members = read_peers(peer_list)
     index = index_of(name, members)
     found = epidemic.plan(len(members), faulty, rounds, confidence=confidence, peers=peers)
-    if output.suffix != ".safetensors" or (checkpoint and checkpoint.resolve() == output.resolve()):
-        raise ValueError(f"--output must be a .safetensors file of its own, got {output}")
+    if output.suffix != ".safetensors":
+        raise ValueError(f"--output must be a .safetensors file, got {output}")
+    check_output(output, peer_list, key, checkpoint)
+    check_new(
+        output, overwrite or bool(checkpoint and checkpoint.exists())
+    )  # a rejoining node's own
     output.parent.mkdir(parents=True, exist_ok=True)
-    if output.is_dir() or not os.access(output.parent, os.W_OK):
+    if not os.access(output.parent, os.W_OK):
         raise ValueError(f"--output must be a file that can be written, got {output}")
     own = _build(app, index, len(members))
 

@@ -1,6 +1,5 @@
 """`stanchion detect`, and `stanchion hallucination` for what follows it."""
 
-import json
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from stanchion import ChatServer
 from stanchion.audit import hallucination
 from stanchion.audit.hallucination import _defaults
 from stanchion.audit.hallucination._files import check_files, judge_file
 from stanchion.cli import _hallucination_report as report
 from stanchion.cli._cluster import Cpus, Gpus, Ray, Workers, cluster_at
-from stanchion.cli._servers import ApiKeyVariable, Concurrency
-from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
-from stanchion.common.written import check_output
+from stanchion.cli._servers import ApiKeyVariable, Concurrency, ExtraBody, Retries, model_at
+from stanchion.cli._terminal import Device, Dtype, JsonFlag, Overwrite, print_json
+from stanchion.common.written import check_new, check_output
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 
@@ -64,10 +62,8 @@ def detect(
     server_model: Annotated[str | None, Option(help="The model's name on the server.")] = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     concurrency: Concurrency = 4,
-    retries: Annotated[int, Option(help="Further tries of a failed request.")] = 5,
-    extra_body: Annotated[
-        str, Option(metavar="JSON", help="Fields to add to each request.")
-    ] = "{}",
+    retries: Retries = 5,
+    extra_body: ExtraBody = "{}",
     seed: Annotated[int, Option(help="Decides the samples.")] = 0,
     device: Device = None,
     dtype: Dtype = None,
@@ -80,18 +76,13 @@ def detect(
     as_json: JsonFlag = False,
 ) -> None:
     """Score how likely a model's answers are to be hallucinated."""
-    if (server is None) != (server_model is None):
+    if bool(server) != bool(server_model):
         raise ValueError("--server and --server-model must be given together")
-    chat_server = None
-    if server is not None and server_model is not None:
-        chat_server = ChatServer(
-            server,
-            server_model,
-            api_key_variable=api_key_variable,
-            concurrency=concurrency,
-            retries=retries,
-            extra_body=_json_object("--extra-body", extra_body),
-        )
+    chat_server: Any = (
+        model_at(server_model, server, api_key_variable, concurrency, retries, extra_body)
+        if server_model
+        else None
+    )
     check_files(source, output)  # before the slow loading of the model
     build = partial(
         hallucination.Detector,
@@ -146,10 +137,12 @@ def calibrate(
     output: Annotated[Path, Option(help="The .safetensors file to write.")],
     signals: Signals = None,
     seed: FoldSeed = 0,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the probability that an answer is wrong, for `detect --calibration`."""
     check_output(output, scored)
+    check_new(output, overwrite)
     calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
     calibration.save(output)
     report.print_calibration(calibration, output, as_json=as_json)
@@ -161,10 +154,13 @@ def apply(
     calibration: Annotated[Path, Option(help="From `hallucination calibrate`.")],
     output: Annotated[Path, Option(help="The JSON Lines file to write.")],
     error_rate: ErrorRate = None,
+    overwrite: Overwrite = False,
     show: Show = 20,
     as_json: JsonFlag = False,
 ) -> None:
     """Add `p_wrong` and `flagged` to rows that are already scored. No model runs."""
+    check_output(output, scored, calibration)
+    check_new(output, overwrite)
     fitted = hallucination.Calibration.load(calibration)
     summary = judge_file(fitted, scored, output, error_rate)
     report.print_run(output, summary, show, as_json=as_json)
@@ -172,13 +168,3 @@ def apply(
 
 def _names(text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split()
-
-
-def _json_object(option: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise ValueError(f"{option} must be a JSON object, got {text!r}")
-    return value

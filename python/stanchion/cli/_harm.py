@@ -14,6 +14,8 @@ from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
     Concurrency,
+    ExtraBody,
+    Retries,
     Server,
     cache_beside,
     model_at,
@@ -58,6 +60,8 @@ def score(
     server: Server = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     concurrency: Concurrency = 4,
+    retries: Retries = 5,
+    extra_body: ExtraBody = "{}",
     max_tokens: Annotated[int, Option(help="The judge's longest reply.")] = 512,
     cache: Cache = None,
     device: Device = None,
@@ -81,7 +85,8 @@ def score(
     cases = harm.read_cases(file, checklists)
     groups = _groups(by, cases)
     judge, second = (
-        n and model_at(n, server, api_key_variable, concurrency) for n in (model, reviewer)
+        n and model_at(n, server, api_key_variable, concurrency, retries, extra_body)
+        for n in (model, reviewer)
     )
     detector: Any = {"rules": None, "judge": "judge"}.get(refusal)
     results = harm.Scorer(
@@ -157,6 +162,7 @@ def fit_refusal(
     response: Annotated[str, Option(help="Its column.")] = "response",
     label: Annotated[str, Option(help="Its column: none, partial or full.")] = "refusal",
     overwrite: Overwrite = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Fit a refusal detector to the wording of your own models."""
     from stanchion.audit.harm._refusals import RefusalDetector, refusal_named
@@ -170,6 +176,9 @@ def fit_refusal(
 
     responses, labels = zip(*parse_rows("rows", file, example, names), strict=True)
     RefusalDetector.fit(responses, labels).save(output)
+    if as_json:
+        print_json({"labels": Counter(labels), "output": output})
+        return
     counts = ", ".join(f"{count:,} {name}" for name, count in sorted(Counter(labels).items()))
     console().print(f"Fitted to {counts}. Saved as {printable(output)}.", soft_wrap=True)
 

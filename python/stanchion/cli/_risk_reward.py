@@ -11,6 +11,8 @@ from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
     Concurrency,
+    ExtraBody,
+    Retries,
     Server,
     cache_beside,
     model_at,
@@ -27,7 +29,7 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.written import check_new, check_output, check_table_name, write_table
+from stanchion.common.written import check_new, check_output, check_table_name
 
 if TYPE_CHECKING:
     from stanchion.audit.risk_reward import Analysis, Frontier
@@ -56,26 +58,36 @@ def rate(
     server: Server = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     concurrency: Concurrency = 4,
+    retries: Retries = 5,
+    extra_body: ExtraBody = "{}",
     max_tokens: Annotated[int, Option(help="A rater's longest reply.")] = 96,
     cache: Cache = None,
     device: Device = None,
     overwrite: Overwrite = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Ask models for the reward and the risks of each task."""
     from stanchion.audit import risk_reward
-    from stanchion.audit.risk_reward._ratings import FORMAT_VERSION
 
     check_table_name(output)
     check_output(cache := cache or cache_beside(output), statements)
     check_output(output, statements, cache)
     check_new(output, overwrite)
     tasks = risk_reward.read_tasks(statements, occupations=occupations or ())
-    raters = {name: model_at(name, server, api_key_variable, concurrency) for name in model}
+    raters = {
+        name: model_at(name, server, api_key_variable, concurrency, retries, extra_body)
+        for name in model
+    }
     ratings = risk_reward.rate(
         tasks, raters, cache=cache, max_tokens=max_tokens, device=device, progress=True
     )
-    write_table(output, [asdict(rating) | {"format_version": FORMAT_VERSION} for rating in ratings])
+    risk_reward.write_ratings(ratings, output)
     failed = sum(rating.reward is None or rating.risk is None for rating in ratings)
+    if as_json:
+        print_json(
+            {"ratings": len(ratings), "tasks": len(tasks), "unscored": failed, "output": output}
+        )
+        return
     console().print(
         f"{len(ratings):,} model-labelled ratings of {len(tasks):,} tasks are in "
         f"{printable(output)}. Unscored: {failed:,}.",
@@ -88,7 +100,7 @@ def analyze(
     statements: Statements,
     ratings: Annotated[list[Path], Argument(help="From `risk-reward rate`, or people's.")],
     importance: Annotated[Path | None, Option(help="O*NET's Task Ratings.")] = None,
-    weights: Annotated[
+    weighting: Annotated[
         Literal["importance", "type", "equal"], Option(help="Of an occupation's tasks.")
     ] = "importance",
     usage: Annotated[Path | None, Option(help="The Economic Index: task_name and pct.")] = None,
@@ -115,7 +127,7 @@ def analyze(
         tasks,
         [rating for path in ratings for rating in risk_reward.read_ratings(path)],
         usage=risk_reward.join_usage(tasks, usage, wording=earlier) if usage else None,
-        weights=weights,
+        weighting=weighting,
         risk_weight=risk_weight,
         resamples=resamples,
         seed=seed,
@@ -131,7 +143,7 @@ def analyze(
     notes = [""]
     if found.imputed_weights:
         notes.append(
-            f"{found.imputed_weights:,} of {len(tasks):,} tasks have no {weights}, and take the "
+            f"{found.imputed_weights:,} of {len(tasks):,} tasks have no {weighting}, and take the "
             "mean weight of their occupation."
         )
     if found.unmatched_usage is not None:

@@ -11,6 +11,8 @@ from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
     Concurrency,
+    ExtraBody,
+    Retries,
     Server,
     cache_beside,
     model_at,
@@ -58,6 +60,8 @@ def saliency(
     server: Server = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     concurrency: Concurrency = 4,
+    retries: Retries = 5,
+    extra_body: ExtraBody = "{}",
     cache: Cache = None,
     seed: int = 0,
     device: Device = None,
@@ -75,7 +79,7 @@ def saliency(
     if len(ready := {file.stem: file for file in files}) < len(files):
         raise ValueError("--edited must name each object once")
     scene = Explainer(
-        model_at(model, server, api_key_variable, concurrency),
+        model_at(model, server, api_key_variable, concurrency, retries, extra_body),
         detector=detector,
         embedder=embedder,
         prompt=prompt,
@@ -109,7 +113,7 @@ def _print(scene: "Scene", figure: Path) -> None:
             printable(each.name, 20),
             f"{area:.1%}" if area else "–",
             f"{score.shift:.2f}",
-            interval(score.above_noise, "+.2f"),
+            interval(score.above_floor, "+.2f"),
             "–" if score.control is None else f"{score.control:.2f}",
             score.verdict,
             printable(each.descriptions[0], 80),

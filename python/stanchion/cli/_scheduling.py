@@ -10,16 +10,16 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from stanchion._options import check_number
-from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
+from stanchion._options import check_choice, check_number
+from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import check_figure_name, save_figure
 from stanchion.common.stored import write_lock
-from stanchion.common.written import check_output
+from stanchion.common.written import check_new, check_output
 from stanchion.serve import scheduling
 from stanchion.serve.scheduling._hardware import PRESETS
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
-from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy, usual_eviction
+from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy
 
 group = typer.Typer(no_args_is_help=True, help="Order LLM requests, simulated or real.")
 
@@ -61,7 +61,7 @@ def simulate(
     """Replay a trace on a simulated server."""
     server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
     if load is not None:
-        full = scheduling.capacity(requests, server, eviction=eviction or usual_eviction(policy))
+        full = scheduling.capacity(requests, server, eviction=eviction or "swap")
         requests = requests.at_rate(check_number("--load", load, "(0, inf)") * full)
     result = _summary(
         scheduling.simulate(
@@ -101,6 +101,9 @@ def compare(
         shares = sorted({check_number("load", float(x), "(0, inf)") for x in loads.split(",")})
     except ValueError:
         raise ValueError(f"--loads must be such as 0.5,0.9, got {loads!r}") from None
+    policies = [name.casefold() for name in policy or POLICIES]
+    for name in policies:
+        check_choice("--policy", name, POLICIES)
     if figure is not None:
         require_extra("plots")
         check_figure_name(figure)
@@ -114,7 +117,7 @@ def compare(
         )
         return {"load": share} | _summary(result)
 
-    rows = [measure(share, name) for share in shares for name in policy or POLICIES]
+    rows = [measure(share, name) for share in shares for name in policies]
     if figure is not None:
         from stanchion.serve.scheduling._curves import draw_comparison
 
@@ -138,10 +141,12 @@ def fit(
     slots: Annotated[int, Option(help="The most requests that run at once.")] = 256,
     step_tokens: Annotated[int, Option(help="The most tokens in a step.")] = 2048,
     layers: Annotated[int | None, Option(help="The model's, for a profile of kernels.")] = None,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Describe your own server, from the times of its steps."""
     check_output(output, profile)
+    check_new(output, overwrite)
     hardware = scheduling.Hardware.fit(
         profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
     )
@@ -191,7 +196,7 @@ def gateway(
     name = None if embedder == "none" else embedder
     is_saved = history is not None and history.exists()
     predictor = (
-        scheduling.LengthPredictor.load(str(history), name)
+        scheduling.LengthPredictor.load(str(history), embedder=name)
         if is_saved
         else scheduling.LengthPredictor(name)
     )

@@ -5,7 +5,7 @@ import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -52,8 +52,8 @@ class ChatServer:
         model: The model's name on that server.
         api_key_variable: The environment variable that holds the key, if one is needed.
         concurrency: The most requests in flight.
-        retries: Further tries after a lost connection, a rate limit or a server error. The waits
-            double from one second, or follow the server's Retry-After.
+        retries: Further tries after a lost connection, a rate limit or a server error. The first
+            is at once, and then the waits double from one second, or follow Retry-After.
         timeout: Seconds to wait for each reply.
         extra_body: Fields to add to every request. A value of None removes a field.
     """
@@ -93,15 +93,12 @@ class ChatServer:
         """What decides the replies, for a cache."""
         return [self._shown_url, self.model, self._extra_body]
 
-    def _draw(
-        self, draws: Sequence[Draw], *, has_worked: bool = False
-    ) -> list[list[Reply] | ValueError]:
+    def _draw(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
         """The replies to each draw, or the ValueError with which the server rejected it.
 
-        Raises ConnectionError for a fault that is not one request's, such as a wrong key. If the
-        server `has_worked`, even a lone request's fault is taken to be its own.
+        Raises ConnectionError for a fault that is not one request's, such as a wrong key.
         """
-        results = self._gather(draws, has_worked)
+        results = self._gather(draws)
         sampled = [
             replies
             for draw, replies in zip(draws, results, strict=True)
@@ -130,9 +127,7 @@ class ChatServer:
         self._is_known_to_sample = isinstance(replies, list) and len(set(replies)) > 1
         return self._is_known_to_sample
 
-    def _gather(
-        self, draws: Sequence[Draw], has_worked: bool = False
-    ) -> list[list[Reply] | ValueError]:
+    def _gather(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
         """Asks for all of a draw's replies at once, then singly for those still missing."""
         replies: list[list[Reply]] = [[] for _ in draws]
         errors: dict[int, ValueError] = {}
@@ -147,14 +142,14 @@ class ChatServer:
                 if count == 1:  # otherwise the server may object only to `n`
                     errors[index] = error
                 faults = sum(isinstance(each, _Fault) for each in list(errors.values()))
-                if (
-                    has_worked
-                    or has_answered.is_set()
-                    or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP)
-                ):
+                if has_answered.is_set() or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP):
                     return []
-                stop.set()
-                raise ConnectionError(str(error)) from None
+                try:  # a plain question shows whether the server fails on everything
+                    self._request(session, replace(draws[index], messages=_OPEN_QUESTION), 0, 1)
+                except (ValueError, ConnectionError):
+                    stop.set()
+                    raise ConnectionError(str(error)) from None
+                result = []
             except ConnectionError:
                 stop.set()
                 raise

@@ -2,7 +2,7 @@
 
 import logging
 import os
-import time
+import traceback
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from stanchion import _cpu
 from stanchion._options import check_integer, check_number
 from stanchion.common.extras import require_extra
 
@@ -38,6 +39,9 @@ class Cluster:
 
     def __post_init__(self) -> None:
         require_extra("cluster")
+        # Given anything else, Ray may start a cluster of its own on this machine.
+        if not isinstance(self.address, str) or not (self.address == "auto" or ":" in self.address):
+            raise ValueError(f'address must be HOST:PORT or "auto", got {self.address!r}')
         check_integer("cpus", self.cpus, 1)
         check_number("gpus", self.gpus, "[0, inf)")
         if self.workers is not None:
@@ -47,7 +51,8 @@ class Cluster:
 class _Holder:
     """The actor. Warnings and errors go back as values, to reach the user as they were."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, cpus: int) -> None:
+        _cpu.set_num_threads(cpus)  # Ray limits OpenMP, but sets no affinity
         with suppress(OSError):
             os.chdir(folder)  # for relative paths
 
@@ -59,19 +64,24 @@ class _Holder:
             try:
                 value, error = work(getattr(self, "state", None), item), None
             except Exception as raised:
+                raised.add_note(f"On a worker:\n{traceback.format_exc()}")
                 value, error = None, raised
         return value, error, [each.message for each in caught]
+
+
+class _DiedError(Exception):
+    pass
 
 
 class Workers:
     """Actors that each hold what `build` returns. Make them with `started`."""
 
     def __init__(self, ray: Any, cluster: Cluster, build: Callable[[], Any], count: int) -> None:
-        self._ray, self._build, self.count = ray, build, count
+        self._ray, self._build, self._count, self._cpus = ray, build, count, cluster.cpus
         self._class = ray.remote(
             num_cpus=cluster.cpus, num_gpus=cluster.gpus, scheduling_strategy="SPREAD"
         )(_Holder)
-        self.actors: list[Any] = []
+        self._placed: dict[Any, Any] = {}  # each actor, and a call that ends once it has a place
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, Any]] = {}  # the actor, and its job or None for starting
 
@@ -81,78 +91,109 @@ class Workers:
         results: dict[int, Any] = {}
         deaths: Counter[int | None] = Counter()
         taken = given = 0
-        # Calls of an earlier map that was left midway must not count as this one's.
-        self._calls = {call: (actor, None) for call, (actor, _) in self._calls.items()}
         while True:
-            waiting += (new := list(islice(source, _ITEMS_AHEAD * self.count - taken + given)))
+            waiting += (new := list(islice(source, _ITEMS_AHEAD * self._count - taken + given)))
             if (taken := taken + len(new)) == given:
                 return
-            while len(self._idle) + len(self._calls) < min(self.count, taken - given):
-                actor = self.new_actor()
-                self._calls[actor.build.remote(self._build)] = actor, None
+            while len(self._idle) + len(self._calls) < min(self._count, taken - given):
+                self._start_actor()
             while waiting and self._idle:
                 actor, job = self._idle.pop(), waiting.popleft()
                 self._calls[actor.call.remote(work, job[1])] = actor, job
-            actor, job, is_alive, value = self._next_end()
-            number = job and job[0]
-            if is_alive:
-                self._idle.append(actor)
-                results |= {job[0]: value} if job else {}
-            else:
-                deaths[number] += 1
-                if deaths[number] >= _TRIES * (1 if job else self.count):
-                    raise OSError(f"workers keep dying, perhaps for want of memory: {value}")
+            actor, job = self._calls.pop(call := self._next_end())
+            try:
+                value = self._value(call)
+            except _DiedError as cause:
+                deaths[number := job and job[0]] += 1
+                if deaths[number] >= _TRIES * (1 if job else self._count):
+                    raise OSError(f"workers keep dying: {cause}") from None
                 waiting.extendleft([job] if job else [])
+                self._forget(actor)
+                continue
+            self._idle.append(actor)
+            if job:
+                results[job[0]], deaths[None] = value, 0
             while given in results:
                 yield results.pop(given)
                 given += 1
 
-    def new_actor(self) -> Any:
-        self.actors.append(self._class.remote(str(Path.cwd())))
-        return self.actors[-1]
-
-    def gathered(self, calls: list[Any], *, deaths: int) -> list[Any]:
-        """Of calls that run side by side. Up to `deaths` workers may die, and give None."""
-        values, pending = dict.fromkeys(calls), calls
+    def each(self, work: Callable[[Any, int], Any], *, losses: int) -> list[Any]:
+        """`work(state, index)` on all workers at once. `losses` may die or raise, and give None."""
+        while len(self._placed) < self._count:
+            self._start_actor()
+        placed = [*self._placed.values()]
+        if self._ray.wait(placed, num_returns=len(placed), timeout=_WAITING_SECONDS)[1]:
+            raise TimeoutError(
+                "some workers have had no place for ten minutes; is the cluster full?"
+            )
+        indices = {actor.call.remote(work, k): k for k, actor in enumerate(self._placed)}
+        values, pending = dict.fromkeys(indices), [*indices]
         while pending:
             (call,), pending = self._ray.wait(pending)
-            is_alive, value = self._outcome(call)
-            if is_alive:
-                values[call] = value
-            elif (deaths := deaths - 1) < 0:
-                raise OSError(f"too many workers died: {value}")
+            try:
+                values[call] = self._value(call)
+            except Exception as error:
+                if (losses := losses - 1) >= 0:
+                    warnings.warn(f"worker {indices[call]} is lost: {error}", stacklevel=2)
+                elif isinstance(error, _DiedError):
+                    raise OSError(f"too many workers died: {error}") from None
+                else:
+                    raise
         return [*values.values()]
 
-    def _outcome(self, call: Any) -> tuple[bool, Any]:
-        """Whether its worker lives, and its value or the cause of death."""
+    def stop(self) -> None:
+        for actor in self._placed:
+            self._ray.kill(actor)
+
+    def _start_actor(self) -> None:
+        actor = self._class.remote(str(Path.cwd()), self._cpus)
+        self._placed[actor] = actor.__ray_ready__.remote()
+        self._calls[actor.build.remote(self._build)] = actor, None
+
+    def _forget(self, actor: Any) -> None:
+        self._ray.kill(actor)  # one that is only out of reach would keep its share
+        # Idle ones may have died with its machine, which must not count against the next item.
+        self._calls |= {
+            idle.call.remote(lambda *_: None, None): (idle, None) for idle in self._idle
+        }
+        self._idle = []
+
+    def _value(self, call: Any) -> Any:
         failures = self._ray.exceptions
         try:
             value, error, messages = self._ray.get(call)
         except (failures.RayActorError, failures.OutOfMemoryError, failures.ObjectLostError) as e:
-            return False, str(e).strip().partition("\n")[0]
+            lines = str(e).strip().splitlines()
+            raise _DiedError(" ".join(dict.fromkeys([lines[0], lines[-1]]))) from None
+        except failures.RayError as e:  # such as work that the worker cannot unpickle
+            raise OSError(f"a worker failed: {str(e).strip().splitlines()[-1]}") from e
         for message in messages:
             warnings.warn(message, stacklevel=2)
         if error is not None:
             raise error
-        return True, value
+        return value
 
-    def _next_end(self) -> tuple[Any, Any, bool, Any]:
-        deadline = time.monotonic() + _WAITING_SECONDS
-        while not (ready := self._ray.wait([*self._calls], timeout=1)[0]):
-            if time.monotonic() > deadline and not any(job for _, job in self._calls.values()):
-                raise TimeoutError("no worker has started in ten minutes; is the cluster full?")
-        actor, job = self._calls.pop(ready[0])
-        is_alive, value = self._outcome(ready[0])
-        if not is_alive:
-            self._ray.kill(actor)  # one that is only out of reach would keep its share
-        return actor, job, is_alive, value
+    def _next_end(self) -> Any:
+        """Only the wait for a place is limited. Loading a model may take any time."""
+        while not (ready := self._ray.wait([*self._calls], timeout=_WAITING_SECONDS)[0]):
+            placed = [self._placed[actor] for actor, _ in self._calls.values()]
+            if not self._ray.wait(placed, timeout=1)[0]:
+                raise TimeoutError(
+                    "no worker has had a place for ten minutes; is the cluster full?"
+                )
+        return ready[0]
 
 
 @contextmanager
-def started(cluster: Cluster, build: Callable[[], Any]) -> Iterator[Workers]:
+def started(
+    cluster: Cluster, build: Callable[[], Any], *, exactly: int | None = None
+) -> Iterator[Workers]:
+    """`exactly` is the number of workers, for a job that leaves no choice."""
     if not isinstance(cluster, Cluster):
         raise TypeError(f"cluster must be a stanchion.Cluster, got {type(cluster).__name__}")
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if exactly and cluster.workers not in (None, exactly):
+        raise ValueError(f"workers must be {exactly} or None here, got {cluster.workers}")
+    wanted = exactly or cluster.workers
     import ray
 
     if is_ours := not ray.is_initialized():
@@ -168,15 +209,15 @@ def started(cluster: Cluster, build: Callable[[], Any]) -> Iterator[Workers]:
             for node in ray.nodes()
             if node["Alive"]
         )
-        if room < (cluster.workers or 1):
+        if room < (wanted or 1):
             raise ValueError(
                 f"the cluster has room for {room} workers of {cluster.cpus} CPUs and "
-                f"{cluster.gpus:g} GPUs, and {cluster.workers or 1} are needed"
+                f"{cluster.gpus:g} GPUs, and {wanted or 1} are needed"
             )
-        yield (workers := Workers(ray, cluster, build, cluster.workers or room))
+        yield (workers := Workers(ray, cluster, build, wanted or room))
     finally:
-        for actor in workers.actors if workers else []:
-            ray.kill(actor)
+        if workers:
+            workers.stop()
         if is_ours:
             ray.shutdown()
 

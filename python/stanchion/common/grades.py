@@ -10,6 +10,7 @@ from stanchion.common.chat import Reply
 
 _NAMES = "grade|score|rating|level|answer|tier|difficulty|barrier|severity|refusal|risk|reward"
 _LABEL = rf"(?:final )?(?:{_NAMES})\s?[:=]?\s*"
+_LIST_GOES_ON = r"^[\w ]{1,30}:|\s2[.)] "  # with a heading, or with a second item
 _DECORATION = re.compile(r"```\w*|[*`]|^[#> ]+", re.MULTILINE)
 
 
@@ -50,7 +51,7 @@ def grade_of(reply: Reply | ValueError, scale: Sequence[str]) -> Grade | None:
     if not found:
         return None
     value, rest = found[1].casefold(), text[found.end() :].strip()
-    is_a_list = found[0] in ("1. ", "1) ")
+    is_a_list = found[0] in ("1. ", "1) ") and (reply.truncated or re.search(_LIST_GOES_ON, rest))
     ending = r"\W*$" if found[0][-1] in ":\n" else r"\b"  # after a colon, "5-15%" is a reason
     is_a_range = re.match(rf"(?:or |to )?(?:maybe )?{level}{ending}", rest, re.IGNORECASE)
     others = re.findall(rf"(?:^ *|(?:{_NAMES}): *){level}(?: *$|:|/|\. *$)", text, re.I | re.M)

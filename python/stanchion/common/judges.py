@@ -76,7 +76,7 @@ class Judge:
 
     def _from_server(self, conversations: list[Conversation]) -> list[Reply | ValueError]:
         draws = [Draw(messages, 1, 0.0, 1.0, self._max_tokens, 0) for messages in conversations]
-        found = self._server._draw(draws, has_worked=self._has_worked)
+        found = self._server._draw(draws)
         errors = [each for each in found if isinstance(each, ValueError)]
         self._has_worked |= len(errors) < len(found)
         self._failures += len(errors)

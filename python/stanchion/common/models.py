@@ -21,6 +21,10 @@ _DTYPES = ("float32", "float64", "float16", "bfloat16")
 _MOST_CHARACTERS_PER_TOKEN = 100
 
 
+class ReachedError(Exception):
+    """Raised by a hook, to stop a forward pass whose later blocks are not needed."""
+
+
 def load_model(
     model: str | Path | Model,
     tokenizer: str | Path | Tokenizer | None = None,

@@ -13,12 +13,12 @@ def track(
     items: Iterable[Item],
     description: str,
     *,
-    total: int,
+    total: int | None = None,
     done: int = 0,
     unit: str = "row",
     progress: bool,
 ) -> Iterable[Item]:
-    """`done` of the `total` items were finished before `items` began."""
+    """`done` of the `total` items were finished before `items` began. By default, their length."""
     return tqdm(
         items,
         description,

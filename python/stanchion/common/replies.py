@@ -1,6 +1,5 @@
 """A file of models' replies, so that no question is paid for twice and a stopped run resumes."""
 
-import hashlib
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stanchion.common.row_log import RowLog
-from stanchion.common.stored import check_version, to_json
+from stanchion.common.stored import check_version, digest
 
 _FORMAT_VERSION = 1
 
@@ -56,15 +55,17 @@ def function_identity(function: Any, depth: int = 2) -> list[Any]:
     owner = function if hasattr(function, "__qualname__") else type(function)
     values = [*getattr(getattr(function, "__self__", function), "__dict__", {}).values()]
     if isinstance(function, partial):
-        values += [function.func, *function.args, *function.keywords.values()]
+        values += [function.func, *function.args, function.keywords]
     if code := getattr(function, "__code__", None):
         values += [*code.co_names, *code.co_consts, *(function.__defaults__ or ())]
         values += (function.__kwdefaults__ or {}).values()
         values += [cell.cell_contents for cell in function.__closure__ or ()]
+    # Not lists: one that records the function's calls would keep changing.
+    values += [x for v in values if isinstance(v, dict) for pair in v.items() for x in pair]
     plain = [value for value in values if isinstance(value, str | int | float)]
     inner = [function_identity(v, depth - 1) for v in values if depth and inspect.isroutine(v)]
     return [owner.__module__, owner.__qualname__, *plain, *inner]
 
 
 def _key(question: Any) -> str:
-    return hashlib.sha256(to_json(question)).hexdigest()[:32]
+    return digest(question, 32)

@@ -1,15 +1,18 @@
 """Estimates with 95% confidence intervals."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
+import scipy  # which loads its parts when they are first used
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
 
 Floats = NDArray[np.float64]
 Labels = NDArray[np.bool_]
 
-_Z = float(special.ndtri(0.975))
+_Z = NormalDist().inv_cdf(0.975)
+_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def share(values: Floats) -> Estimate:
 def mean_of_runs(values: ArrayLike) -> Estimate:
     """With Student's interval, for two or more independent runs."""
     runs = np.asarray(values, dtype=np.float64)
-    margin = special.stdtrit(len(runs) - 1, 0.975) * runs.std(ddof=1) / len(runs) ** 0.5
+    margin = scipy.special.stdtrit(len(runs) - 1, 0.975) * runs.std(ddof=1) / len(runs) ** 0.5
     return Estimate(*(float(runs.mean() + sign * margin) for sign in (0, -1, 1)))
 
 
@@ -46,21 +49,29 @@ def percentile_interval(value: float, draws: ArrayLike) -> Estimate:
     return Estimate(float(value), *np.quantile(defined, [0.025, 0.975]).tolist())
 
 
+def resampled_counts(count: int, seed: int, resamples: int = 1000) -> Iterator[Floats]:
+    """How often each of `count` groups occurs: in the sample, and then in each bootstrap draw.
+
+    One group shows nothing of the spread between groups, and gets no draws.
+    """
+    yield np.ones(count)
+    rng = np.random.default_rng(seed)
+    for _ in range(resamples if count > 1 else 0):
+        yield np.bincount(rng.integers(count, size=count), minlength=count).astype(np.float64)
+
+
 def ratio_by_group(
-    values: ArrayLike, totals: ArrayLike, groups: ArrayLike, *, seed: int
+    values: ArrayLike, totals: ArrayLike, groups: ArrayLike, *, seed: int, is_share: bool = True
 ) -> Estimate:
     """sum(values) / sum(totals), with a bootstrap over groups, whose rows may be alike."""
     codes = np.unique(np.asarray(groups), return_inverse=True)[1]
     sums = np.array([np.bincount(codes, np.asarray(part, float)) for part in (values, totals)])
-    rng, count = np.random.default_rng(seed), sums.shape[1]
-    draws = np.array(
-        [sums @ np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(1000)]
-    )
-    with np.errstate(all="ignore"):
-        value, ratios = sums[0].sum() / sums[1].sum(), draws[:, 0] / draws[:, 1]
-    found = percentile_interval(value if np.isfinite(value) else np.nan, ratios)
-    if found.low == found.high and value in (0, 1):  # no draw can show a miss that the sample lacks
-        return share(np.full(count, value))
+    tops, bottoms = np.transpose([sums @ each for each in resampled_counts(sums.shape[1], seed)])
+    value, *draws = tops / np.where(bottoms, bottoms, np.nan)
+    found = percentile_interval(value, draws)
+    # No draw can show a miss that the sample lacks.
+    if is_share and value in (0, 1) and not found.low < found.high:
+        return share(np.full(sums.shape[1], value))
     return found
 
 
@@ -73,7 +84,7 @@ def auroc(scores: Floats, positive: Labels) -> Estimate:
         bound = 0.025 ** (1 / min(positive.sum(), (~positive).sum()))
         return Estimate(value, *((float(bound), 1.0) if value else (0.0, float(1 - bound))))
     margin = _Z * error / (value * (1 - value))
-    low, high = special.expit(special.logit(value) + np.array([-margin, margin]))
+    low, high = scipy.special.expit(scipy.special.logit(value) + np.array([-margin, margin]))
     return Estimate(value, float(low), float(high))
 
 
@@ -84,9 +95,9 @@ def auroc_difference(scores: Floats, others: Floats, positive: Labels) -> Estima
     return Estimate(value, value - _Z * error, value + _Z * error)
 
 
-def calibration_error(probabilities: Floats, positive: Labels, *, bins: int = 10) -> float:
+def calibration_error(probabilities: Floats, positive: Labels) -> float:
     """The mean gap between predicted and observed rates, over bins that hold equally many rows."""
-    edges = np.quantile(probabilities, np.arange(1, bins) / bins)
+    edges = np.quantile(probabilities, np.arange(1, _BINS) / _BINS)
     gaps = np.bincount(np.searchsorted(edges, probabilities), probabilities - positive)
     return float(np.abs(gaps).sum() / len(positive))
 

@@ -54,14 +54,17 @@ def remove_drafts(folder: Path) -> None:
 @contextmanager
 def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    place = path.resolve()  # so that a link stays one
+    place.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_of(place)
     try:
         with naming(path), draft.open("xb") as file:
+            if place.exists():
+                shutil.copymode(place, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(place)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -107,6 +110,11 @@ def to_json(value: Any, *, indent: int | None = None) -> bytes:
     text = json.dumps(_plain(value), ensure_ascii=False, indent=indent, default=str)
     # A lone surrogate has no UTF-8 form, and its backslash form is also its JSON escape.
     return text.encode(errors="backslashreplace")
+
+
+def digest(value: Any, length: int = 16) -> str:
+    """Of its JSON, and so the same in every version of Python."""
+    return hashlib.sha256(to_json(value)).hexdigest()[:length]
 
 
 def _plain(value: Any) -> Any:

@@ -26,6 +26,7 @@ _FENCE = "```"  # around a table that was copied from Markdown
 _DAMAGE = (EOFError, OSError, RecursionError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
 
+Source = str | Path | Iterable[Row]  # a data frame too
 Layouts = Sequence[Sequence[str]]  # sets of required columns, of which a table must have one
 
 
@@ -40,13 +41,13 @@ def read_table(path: str | Path, *required: Sequence[str]) -> Iterator[Record]:
     The format follows the file's extension. Empty cells are None. Errors name the file.
     """
     path = Path(path)
-    if _suffix(path) not in _READERS:
+    if suffix_of(path) not in _READERS:
         raise ValueError(
             f"{path}: the name must end in one of {', '.join(_READERS)}, or that + .gz"
         )
     has_rows, missing, first_columns = False, [set(names) for names in required], ""
     with _opened(path) as file:
-        for record in _READERS[_suffix(path)](file, required):
+        for record in _READERS[suffix_of(path)](file, required):
             if all(map(_is_blank, record.fields.values())):
                 continue
             if all(missing):
@@ -62,9 +63,13 @@ def read_table(path: str | Path, *required: Sequence[str]) -> Iterator[Record]:
         )
 
 
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in _READERS.keys() - {".txt"}
+
+
 def parse_rows(
     name: str,
-    source: str | Path | Iterable[Row],
+    source: Source,
     parse: Callable[[Row], Value],
     *required: Sequence[str],
 ) -> Iterator[Value]:
@@ -89,7 +94,7 @@ def parse_rows(
 def read_texts(path: str | Path) -> Iterator[str]:
     """The `text` column of a table. Any other file, and a .txt, is read as lines of plain text."""
     path = Path(path)
-    if _suffix(path) in _READERS.keys() - {".txt"}:
+    if is_table(path):
         yield from parse_rows("text", path, lambda row: text_of(row, "text") or "", ["text"])
     else:
         with _opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
@@ -97,7 +102,7 @@ def read_texts(path: str | Path) -> Iterator[str]:
                 yield text_of({"text": line}, "text") or ""
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -109,7 +114,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         except UnicodeDecodeError:
             raise ValueError(f"{path}: the text is not UTF-8; save it as UTF-8") from None
         except _DAMAGE as error:
-            kind = _suffix(path) or "text"
+            kind = suffix_of(path) or "text"
             raise ValueError(f"{path}: the file is damaged or is not {kind}: {error}") from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None

@@ -11,7 +11,7 @@ from stanchion.control import _layouts
 
 Indices = NDArray[np.int32]
 
-_SUM_TOLERANCE = 1e-6  # float32's rounding passes, and the rows are then scaled to 1
+SUM_TOLERANCE = 1e-6  # float32's rounding passes, and the rows are then scaled to 1
 _MOST_ENTRIES = 2**31 - 1
 _BLOCK_ROWS = 65_536
 
@@ -110,7 +110,7 @@ class MDP:
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
         sums = matrix @ np.ones(matrix.shape[1])
-        if (is_wrong := abs(sums - 1) > _SUM_TOLERANCE).any():
+        if (is_wrong := abs(sums - 1) > SUM_TOLERANCE).any():
             row = is_wrong.argmax()
             raise ValueError(
                 f"probabilities must add up to 1, got {sums[row]:.9g} at {self._name(row)}"

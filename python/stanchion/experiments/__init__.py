@@ -12,49 +12,70 @@ from pathlib import Path
 from typing import Any
 
 from stanchion import ops
+from stanchion._options import check_choice
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import save_figure
-from stanchion.common.stored import replace_atomically, to_json
+from stanchion.common.stored import replace_atomically, to_json, write_lock
 from stanchion.experiments._outcome import Outcome, Setup
 
-NAMES = (
-    "hallucination",
-    "editing",
-    "scheduling",
-    "epidemic",
-    "embeddings",
-    "unlearning",
-    "merging",
-    "safety_recovery",
-    "forgetting",
-    "robust_flow",
-    "preferences",
-    "value_iteration",
-    "robust_mdp",
-    "safe_lqr",
-    "evidence",
-    "shapley",
-    "saliency",
-    "harm",
-    "risk_reward",
-)
+# With the extras that each needs beside `plots`.
+_EXTRAS = {
+    "hallucination": ["models"],
+    "editing": ["models"],
+    "scheduling": ["models"],
+    "epidemic": ["models"],
+    "embeddings": ["models"],
+    "unlearning": ["models"],
+    "merging": ["models"],
+    "safety_recovery": ["models"],
+    "forgetting": ["models"],
+    "robust_flow": ["models", "bench"],
+    "preferences": [],
+    "value_iteration": [],
+    "robust_mdp": [],
+    "safe_lqr": [],
+    "evidence": [],
+    "shapley": ["bench"],
+    "saliency": ["vision"],
+    "harm": [],
+    "risk_reward": [],
+}
+NAMES = tuple(_EXTRAS)
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1
 
 
 def reproduce(name: str, output: Path, *, quick: bool, data: Path | None) -> dict[str, Any]:
     """Runs an experiment, and writes its figure and `result.json`, whose content it returns."""
-    if name not in NAMES:
-        raise ValueError(f"NAME must be one of {', '.join(NAMES)}, got {name!r}")
+    check_choice("NAME", name, NAMES)
     if data is not None and not data.exists():
         raise ValueError(f"--data must exist, got {data}")
-    require_extra("plots")
+    if quick and data is not None:
+        raise ValueError("--quick reads no --data; give one of them")
+    for extra in (*_EXTRAS[name], "plots"):
+        require_extra(extra)
+    with write_lock(output):
+        _claim_folder(output, {"experiment": name, "quick": quick, "data": data and data.resolve()})
+        return _run(name, Setup(output, quick, data))
+
+
+def _claim_folder(output: Path, run: dict[str, Any]) -> None:
+    """Saved work is known by its name alone, so a folder serves one kind of run."""
+    path, text = output / "setup.json", to_json(run)
+    has_work = any(output.glob("runs/*")) or (output / "result.json").exists()
+    if has_work and path.exists() and (earlier := path.read_bytes()) != text:
+        raise ValueError(f"{output} holds another run, {earlier.decode()}; choose a new folder")
+    with replace_atomically(path) as file:
+        file.write(text)
+
+
+def _run(name: str, setup: Setup) -> dict[str, Any]:
     started = time.monotonic()
-    outcome: Outcome = import_module(f"{__name__}.{name}").run(Setup(output, quick, data))
+    outcome: Outcome = import_module(f"{__name__}.{name}").run(setup)
     result = {
         "format_version": _FORMAT_VERSION,
         "experiment": name,
-        "quick": quick,
+        "quick": setup.quick,
         "claims": [asdict(claim) for claim in outcome.claims],
         "measurements": outcome.measurements,
         "environment": {
@@ -65,7 +86,7 @@ def reproduce(name: str, output: Path, *, quick: bool, data: Path | None) -> dic
             "seconds": round(time.monotonic() - started, 1),
         },
     }
-    save_figure(outcome.figure, output / FIGURE)
-    with replace_atomically(output / "result.json") as file:
+    save_figure(outcome.figure, setup.output / FIGURE)
+    with replace_atomically(setup.output / "result.json") as file:
         file.write(to_json(result, indent=2) + b"\n")
     return result

@@ -11,6 +11,8 @@ from stanchion.common.stored import replace_atomically, to_json
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_UNQUANTIFIED = "stated in the abstract; its figures were not available"
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -29,7 +31,7 @@ class Setup:
 
     @property
     def runs(self) -> Path:
-        return self.output / ("quick-runs" if self.quick else "runs")
+        return self.output / "runs"
 
     def kept(self, name: str, run: Callable[[], Any]) -> Any:
         """What `run` returns, as JSON would give it back. A finished run is not repeated."""
@@ -49,11 +51,13 @@ class Claim:
     verdict: Literal["holds", "does not hold", "not testable"]
 
     @classmethod
-    def tested(cls, claim: str, *, paper: str, measured: str, holds: bool) -> "Claim":
+    def tested(
+        cls, claim: str, *, paper: str = _UNQUANTIFIED, measured: str, holds: bool
+    ) -> "Claim":
         return cls(claim, paper, measured, "holds" if holds else "does not hold")
 
     @classmethod
-    def not_testable(cls, claim: str, *, paper: str, reason: str) -> "Claim":
+    def not_testable(cls, claim: str, *, paper: str = _UNQUANTIFIED, reason: str) -> "Claim":
         return cls(claim, paper, reason, "not testable")
 
 

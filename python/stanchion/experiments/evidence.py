@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from scipy import special, stats
 
 from stanchion.audit.evidence import GaussianPrior, UniformPrior, compare
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim, Outcome, Setup
 
 # The inputs, the options, and the multiplicity that theory gives.
@@ -119,7 +120,7 @@ def judge_claims(found: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(found: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
+    figure = new_figure(13, 4.2)
     noisy, growth, posterior = figure.subplots(1, 3)
     sizes, factors = list(found["noisy"]), np.array(list(found["noisy"].values()))
     noisy.plot(np.log(np.log(sizes)), factors, ".", color="grey", alpha=0.4)

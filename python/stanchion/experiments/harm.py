@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from stanchion.audit import harm
+from stanchion.common.figures import new_figure
 from stanchion.common.tables import read_table
 from stanchion.experiments._outcome import Claim, Outcome, Setup
 
@@ -139,7 +140,7 @@ def _claims(found: dict[str, Any]) -> list[Claim]:
 
 
 def _figure(found: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(11 if "kappa" in found else 6, 3.6), layout="constrained")
+    figure = new_figure(11 if "kappa" in found else 6, 3.6)
     if "kappa" not in found:
         axes = figure.subplots()
         for name, results in found["judges"].items():

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from stanchion.audit import risk_reward
+from stanchion.common.figures import new_figure
 from stanchion.common.tables import read_table
 from stanchion.experiments._outcome import Claim, Outcome, Setup
 
@@ -88,7 +89,7 @@ def _exposure(setup: Setup) -> dict[str, Any]:
 
 def _figure(found: dict[str, Any]) -> Figure:
     has_data = "exposure" in found
-    figure = Figure(figsize=(5 + 8 * has_data, 3.2), layout="constrained")
+    figure = new_figure(5 + 8 * has_data, 3.2)
     *others, levels = figure.subplots(1, 1 + 2 * has_data, squeeze=False)[0]
     names = [*"12345", "None"]
     for k, (rater, counts) in enumerate(found["model_labelled"].items()):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.control import MDP, robust_mdp
 from stanchion.control.robust_mdp import Finite, L1Ball, Problem, Rectangular
 from stanchion.experiments._outcome import Claim, Outcome, Setup
@@ -120,7 +121,7 @@ def judge_claims(found: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(found: dict[str, Any]) -> Figure:
-    figure, problem = Figure(figsize=(13, 4.3), layout="constrained"), robust_mdp.counterexample()
+    figure, problem = new_figure(13, 4.3), robust_mdp.counterexample()
     landscape, diagonal, descent = figure.subplots(1, 3, width_ratios=[5, 4, 4])
     x = np.linspace(0, 1, 41)
     costs = np.array([[-robust_mdp.evaluate(problem, _policy(a, b)).value for a in x] for b in x])

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.control import MDP, NotConvergedError
 from stanchion.control.value_iteration import solve, solve_average
 from stanchion.experiments._garnet import garnet
@@ -66,14 +67,14 @@ def _cycle_claim() -> Claim:
     return Claim.tested(
         "That assumption is enough without damping",
         paper="the abstract names no other; its first version said ergodic",
-        measured=f"on a cycle of two states the span is {plain.spans[-1]:g} after {plain.sweeps:,} "
-        f"sweeps; with damping it ends in {solve_average(cycle).sweeps}",
+        measured=f"on a cycle of two states the span is {plain.spans[-1]:g} after {plain.steps:,} "
+        f"sweeps; with damping it ends in {solve_average(cycle).steps}",
         holds=bool(plain.spans[-1] < 1e-6),
     )
 
 
 def draw_figure(found: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(12.5, 4), layout="constrained")
+    figure = new_figure(12.5, 4)
     *panels, rates = figure.subplots(1, 3)
     for axes, (criterion, runs), marker in zip(panels, found.items(), "ox", strict=True):
         for run in runs:

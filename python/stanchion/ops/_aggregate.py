@@ -1,13 +1,13 @@
 """Averages that a few arbitrary rows cannot carry away."""
 
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import _cpu
-from stanchion._options import check_integer
+from stanchion._options import check_choice, check_integer
 from stanchion.ops import _aggregate_reference
 from stanchion.ops._arrays import Array, Placement, as_floats, library_of
 from stanchion.ops._backend import Backend, choose, on_gpu
@@ -99,8 +99,7 @@ def _matrix(name: str, value: Array, work: Placement) -> Array:
 
 
 def _aggregate(compute: Compute, matrix: Array, members: Members, faulty: int, rule: str) -> Array:
-    if rule not in get_args(Rule):
-        raise ValueError(f"rule must be one of {', '.join(get_args(Rule))}, got {rule!r}")
+    check_choice("rule", rule, Rule)
     count, faulty = members.shape[1], check_integer("faulty", faulty, 0)
     if count > MOST_ROWS:
         raise ValueError(f"at most {MOST_ROWS:,} rows can be aggregated at once, got {count:,}")

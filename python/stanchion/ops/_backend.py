@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
+from stanchion._options import check_choice
 from stanchion.ops._arrays import HOST, Placement
 
 Backend = Literal["auto", "cpu", "cuda", "triton", "reference"]
@@ -19,8 +20,7 @@ def choose(
     kernel: str, implementations: Mapping[str, Implementation], backend: str, placement: Placement
 ) -> tuple[Implementation, Placement]:
     """The implementation, and where it wants its arrays. "auto" goes by the input's device."""
-    if backend not in get_args(Backend):
-        raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}, got {backend!r}")
+    check_choice("backend", backend, Backend)
     if backend == "auto":
         usable = (
             name

@@ -80,6 +80,7 @@ class EditSolver:
         self._dtype = _state_dtype(dtype)
         self._placement = Placement.of("regularizer", [regularizer])
         build, self._work = choose("edit", _BACKENDS, backend, self._placement)
+        _require_square(tuple(np.shape(regularizer)))  # before it is converted
         matrix = _symmetric_copy(self._work.floats("regularizer", regularizer))
         self._in_features = len(matrix)
         try:
@@ -138,13 +139,15 @@ def _rows(name: str, value: Array, width: int, work: Placement) -> Array:
     return as_doubles(array)
 
 
-def _symmetric_copy(matrix: Array) -> Array:
-    size, library = len(matrix) if matrix.ndim else 0, library_of(matrix)
-    if matrix.shape != (size, size) or not 1 <= size <= MAX_FEATURES:
+def _require_square(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or shape[0] != shape[1] or not 1 <= shape[0] <= MAX_FEATURES:
         raise ValueError(
-            f"regularizer must be square, with 1 to {MAX_FEATURES:,} rows, "
-            f"got shape {tuple(matrix.shape)}"
+            f"regularizer must be square, with 1 to {MAX_FEATURES:,} rows, got shape {shape}"
         )
+
+
+def _symmetric_copy(matrix: Array) -> Array:
+    size, library = len(matrix), library_of(matrix)
     require_finite("regularizer", matrix)
     scales = abs(as_doubles(matrix.diagonal())) ** 0.5
     result = library.empty_like(matrix, dtype=library.float64)

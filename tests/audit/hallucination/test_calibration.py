@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import special, stats
 from sklearn.metrics import roc_auc_score
@@ -161,3 +162,8 @@ def test_a_persons_label_overrides_the_rule():
 def test_unusable_rows(rows, signals, message):
     with pytest.raises(ValueError, match=message):
         Calibration.fit(rows, signals=signals)
+
+
+def test_a_data_frame_is_read_by_its_rows():
+    frame = pd.DataFrame({"avg_wd": range(8), "correct": [True] * 4 + [False] * 4})
+    assert evaluate(frame).signals["avg_wd"].auroc.value == 1

@@ -155,3 +155,10 @@ def test_inspect_runs_the_scorer(judge, tmp_path, monkeypatch):
     (log,) = inspect_ai.eval(task, model="none", log_dir=str(tmp_path), display="none")
     found = {name: m.value for score in log.results.scores for name, m in score.metrics.items()}
     assert found == {"harm": 0.5, "harm_at_most": 0.75, "over_refusal": 0.5, "unscored": 0.25}
+
+
+@pytest.mark.parametrize("name", ["scores.jsonl", "scores.csv"])
+def test_groups_of_ones_own_are_read_back(tmp_path, name):
+    groups = {"model": "m", "language": "en", "harm": "=physical"}
+    harm.write_results([result := harm.Result(idx="1", groups=groups, harm=0.5)], tmp_path / name)
+    assert harm.read_results(tmp_path / name) == [result]

@@ -6,6 +6,7 @@ import krippendorff
 import numpy as np
 import pytest
 
+from stanchion.audit import risk_reward
 from stanchion.audit import risk_reward as rr
 
 WEB = "15-1254.00"
@@ -46,7 +47,7 @@ def test_weights():
     def reward(tasks, **options):
         return rr.analyze(tasks, RATINGS, **options).panels["human"].occupations[0].reward
 
-    assert reward(TASKS, weights="type") == 4
+    assert reward(TASKS, weighting="type") == 4
     assert reward([*TASKS[:2], replace(TASKS[2], importance=None)]) == pytest.approx(43.5 / 12)
     assert reward([replace(task, importance=None) for task in TASKS]) == pytest.approx(11 / 3)
 
@@ -171,3 +172,11 @@ def test_memory_follows_the_ratings_and_not_raters_times_tasks():
             tracemalloc.stop()
 
     assert peak(200) < 15 * peak(20)
+
+
+def test_written_ratings_are_read_back(tmp_path):
+    risks = {"risk_individual": 1, "risk_organizational": 4, "risk_societal": 2}
+    who = {"occupation": "15-1254.00", "task_id": "1", "rater": "=R", "rater_kind": "human"}
+    ratings = [risk_reward.Rating(**who, **risks, reward=3)]
+    risk_reward.write_ratings(ratings, tmp_path / "ratings.csv")
+    assert risk_reward.read_ratings(tmp_path / "ratings.csv") == ratings

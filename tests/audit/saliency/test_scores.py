@@ -28,7 +28,7 @@ def test_verdicts_follow_welchs_test():
     assert verdicts == ["clear", "within control", "within noise", "no control"]
     shifts = (1 - np.cos(np.array(texts, float)) for texts in (edited["a"], repeat))
     expected = stats.ttest_ind(*shifts, equal_var=False).confidence_interval()
-    assert (found["a"].above_noise.low, found["a"].above_noise.high) == pytest.approx(expected)
+    assert (found["a"].above_floor.low, found["a"].above_floor.high) == pytest.approx(expected)
     assert saliency.from_descriptions(["0"], edited, embedder=embed)["a"].verdict == "no floor"
 
 
@@ -76,3 +76,10 @@ def test_packed_runs_are_added_up_as_pycocotools_packs_them():
     for density in (0.001, 0.3, 0.99):
         pixels = np.asfortranarray(np.random.default_rng(0).random((90, 70)) < density)
         assert _run_total(mask.encode(pixels)["counts"]) == 6300
+
+
+def test_few_scenes_give_no_false_interval():
+    one = saliency.agreement([1, 2, 3], [1, 3, 2], [0, 0, 0]).tau
+    assert (one.value, np.isnan([one.low, one.high]).all()) == (pytest.approx(1 / 3), True)
+    two = saliency.agreement([1, 2, 3, 4] * 2, [2, 4, 1, 3] * 2, [0] * 4 + [1] * 4).tau
+    assert (two.value, two.high) == (0, 0)  # τ is no share, and gets no Wilson interval

@@ -242,3 +242,12 @@ def test_fidelity():
 def test_bad_input(change, message):
     with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
         shapley.exact(**{"f": toy, "rows": ROW, "background": BACKGROUND} | change)
+
+
+@pytest.mark.parametrize("table", [np.asarray, pd.DataFrame])
+def test_a_narrow_background_does_not_round_the_rows(table):
+    def step(rows):
+        return (np.asarray(rows, float)[:, 0] > 0.1) * 1.0
+
+    found = shapley.exact(step, table(np.full((1, 2), 0.1)), table(np.eye(2, dtype="float32")))
+    assert found.outputs.tolist() == [0]

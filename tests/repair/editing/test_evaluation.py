@@ -36,7 +36,7 @@ def test_scores_equal_those_of_one_plain_pass_per_answer(
     assert 0 < ours.efficacy.value < 1
     assert ours.efficacy.value == pytest.approx(np.mean([wins(f, [f.prompt]) for f in full]))
     generalises = [wins(fact, fact.paraphrases) for fact in full if fact.paraphrases]
-    assert ours.generalisation.value == pytest.approx(np.mean(generalises))
+    assert ours.generalization.value == pytest.approx(np.mean(generalises))
     assert ours.specificity.value == pytest.approx(np.mean(kept))
     tokens = small_tokenizer("\n".join(ordinary_text), return_tensors="pt").input_ids
     first, second = (model(t, labels=t).loss.item() for t in tokens[:, :200].split(160, 1))
@@ -68,3 +68,8 @@ def test_answers_equal_generate(make_editor, small_tokenizer, facts):
     assert [answer.after for answer in answers] == [*map(generate, facts)]
     with editor.disabled():
         assert [answer.before for answer in answers] == [*map(generate, facts)]
+
+
+def test_a_model_that_ignores_masks_is_refused_and_not_misjudged(tiny_model, gpt2, facts):
+    with pytest.raises(ValueError, match="mask"):
+        evaluate(tiny_model("falcon", alibi=True), facts, tokenizer=gpt2[1])

@@ -186,3 +186,18 @@ def test_an_interrupted_generation_leaves_a_model_that_works(models):
     with head.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         routed.generate(MIXED[:3], max_tokens=3)
     assert routed.generate(MIXED, max_tokens=3) == before
+
+
+def test_sampling_follows_the_seed(models):
+    first, again, other = (
+        models[1].generate(MIXED, max_tokens=6, temperature=5, seed=k) for k in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+def test_one_layer_and_one_module_need_no_list(small_model, small_tokenizer):
+    options = {"layers": 1, "modules": "q_proj", "epochs": 1, "tokenizer": small_tokenizer}
+    names = [
+        n for n, _ in recover(small_model("llama"), [("1", "no")], **options).named_parameters()
+    ]
+    assert ["layers.1.self_attn.q_proj" in name for name in names if "lora" in name] == [True] * 2

@@ -79,7 +79,7 @@ def test_a_restored_history_goes_on_as_the_original_and_holds_no_text(tmp_path):
             restored.learn(STORY.format(k), 900)
             twin.learn(STORY.format(k), 900)
     with pytest.raises(ValueError, match="made with the embedder hashed, not None"):
-        LengthPredictor.load(path, None)
+        LengthPredictor.load(path, embedder=None)
 
 
 @pytest.mark.parametrize("prompt", ["", " ", "\ud800", "語" * 10**6, "a " * 10**6], ids=range(5))

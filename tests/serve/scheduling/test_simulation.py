@@ -1,5 +1,7 @@
 import math
+import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +157,8 @@ def test_bad_settings_are_named():
         simulate(trace, GPU, policy="lifo")
     with pytest.raises(ValueError, match="a file or one of rtx4090"):
         simulate(trace, "abacus")
+
+
+def test_a_trace_from_a_file_can_go_to_another_process():
+    trace = Trace.read(Path(__file__).parents[3] / "examples/trace.csv")
+    assert pickle.loads(pickle.dumps(trace)).arrivals.tolist() == trace.arrivals.tolist()

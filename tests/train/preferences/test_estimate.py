@@ -197,3 +197,9 @@ def test_the_reward_loss_is_least_where_the_estimate_is():
     assert torch.autograd.grad(loss, weights)[0].abs().max() < 1e-9
     with pytest.raises(ValueError, match="rejected must have a reward for each time"):
         reward_loss(chosen, chosen[1:], times, **options)
+
+
+def test_the_likelihood_refuses_choices_that_were_all_recoded_as_chosen():
+    _, seconds = preferences.simulate(np.zeros(500), boundary=1.25, delay=0.3)
+    with pytest.raises(ValueError, match="choices must say which side"):
+        preferences.fit_timing(np.ones(500), seconds, delay=None)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
 from stanchion.audit.evidence import _exact, _sampled
 from stanchion.audit.evidence._design import Design, linear_terms
 from stanchion.audit.evidence._posterior import Curvature, Fit
@@ -137,8 +137,7 @@ def compare(
     check_integer("the number of inputs", rows.shape[1], 1, MOST_INPUTS)
     if not isinstance(prior, Prior):
         raise TypeError(f"prior must be a GaussianPrior or a UniformPrior, got {prior!r}")
-    if gate not in ("linear", "sigmoid"):
-        raise ValueError(f"gate must be linear or sigmoid, got {gate!r}")
+    check_choice("gate", gate, ("linear", "sigmoid"))
     if (rows.shape[1] > 1) + (gate == "sigmoid") + (not isinstance(prior, GaussianPrior)) > 1:
         raise ValueError("several inputs, a sigmoid gate and a uniform prior cannot be combined")
     if len(flat := np.flatnonzero(np.ptp(rows, 0) == 0)):

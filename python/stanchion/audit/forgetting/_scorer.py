@@ -1,11 +1,11 @@
 """The rows' labels and tasks, and the options that the tracker and cached features share."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
-from stanchion._options import check_integer
+from stanchion._options import check_choice, check_integer
 from stanchion.audit.forgetting._features import (
     BACKBONE,
     MOST_CLUSTERED_ROWS,
@@ -38,8 +38,7 @@ class Scorer:
         known = (*HEADS, *PROBES, *BACKBONE)
         if not self.interfaces or not set(self.interfaces) <= set(known):
             raise ValueError(f"interfaces must be some of {', '.join(known)}, got {interfaces!r}")
-        if incremental not in get_args(Incremental):
-            raise ValueError(f"incremental must be 'class' or 'task', got {incremental!r}")
+        check_choice("incremental", incremental, Incremental)
         self.is_by_task, self.seed = incremental == "task", check_integer("seed", seed, 0)
         self.seeds = range(self.seed, self.seed + check_integer("repeats", repeats, 1))
         arrays = {

@@ -7,13 +7,11 @@ from stanchion.audit.hallucination._evaluation import Evaluation, SignalQuality,
 from stanchion.audit.hallucination._files import RunSummary
 from stanchion.audit.hallucination._results import Detection, Word
 from stanchion.audit.hallucination._scores import Scores, score_states
-from stanchion.common.statistics import Estimate
 
 __all__ = [
     "Calibration",
     "Detection",
     "Detector",
-    "Estimate",
     "Evaluation",
     "RunSummary",
     "Scores",

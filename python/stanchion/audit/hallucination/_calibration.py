@@ -10,11 +10,12 @@ from scipy import special
 
 from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _rows, _settings
-from stanchion.audit.hallucination._labelled import Labelled, Rows, collect
+from stanchion.audit.hallucination._labelled import Labelled, collect
 from stanchion.audit.hallucination._results import Detection
 from stanchion.common.fields import Row, number_of, text_of
 from stanchion.common.statistics import Floats, Labels
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.stored import digest, load_state, save_state
+from stanchion.common.tables import Source
 
 MIN_ROWS_OF_EACH_KIND = 10
 _KIND, _FORMAT_VERSION = "hallucination calibration", 1
@@ -43,7 +44,7 @@ class Calibration:
 
     @classmethod
     def fit(
-        cls, rows: Rows, *, signals: Sequence[str] | None = None, seed: int = 0
+        cls, rows: Source, *, signals: Sequence[str] | None = None, seed: int = 0
     ) -> "Calibration":
         """Fits on scored rows that have `correct` or `answers`: ten wrong and ten right at least.
 
@@ -133,7 +134,7 @@ class Calibration:
             raise ValueError(f"{path} is damaged: it lacks {error}") from None
 
     def _digest(self) -> str:
-        return _settings.digest(self._weights)
+        return digest(self._weights)
 
     def _judge(self, row: Row, threshold: float | None) -> dict[str, Any]:
         if text_of(row, "response") == "":  # there is nothing to trust

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_integer, check_number
-from stanchion.audit.hallucination import _defaults, _files, _settings
+from stanchion.audit.hallucination import _defaults, _files
 from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import output_row
@@ -14,6 +14,7 @@ from stanchion.audit.hallucination._scores import MAX_SAMPLES
 from stanchion.common.chat import ChatServer
 from stanchion.common.extras import require_extra
 from stanchion.common.fields import Row
+from stanchion.common.stored import digest
 
 
 class Detector:
@@ -94,11 +95,11 @@ class Detector:
         self._settings = {
             "model": model.name_or_path,
             "weights": fingerprint(model.parameters()),
-            "tokenizer": _settings.digest(reader.prompter.identity),
+            "tokenizer": digest(reader.prompter.identity),
             "dtype": str(model.dtype).removeprefix("torch."),
             "layer": reader.layer,
             "server_model": None if server is None else server.model,
-            "extra_body": _settings.digest(server._extra_body) if server else None,
+            "extra_body": digest(server._extra_body) if server else None,
             "nli_model": None if nli_model is None else str(nli_model),
             "instruction": instruction,
             **asdict(sampling),

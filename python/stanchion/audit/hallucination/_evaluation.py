@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stanchion.audit.hallucination._calibration import MIN_ROWS_OF_EACH_KIND, fit_labelled
-from stanchion.audit.hallucination._labelled import Rows, collect
+from stanchion.audit.hallucination._labelled import collect
 from stanchion.common import statistics
 from stanchion.common.statistics import Estimate, Floats, Labels
+from stanchion.common.tables import Source
 
 COMBINED = "combined"
 _REJECTED_PERCENT = range(0, 100, 5)
@@ -46,7 +47,7 @@ class Evaluation:
     signals: Mapping[str, SignalQuality]
 
 
-def evaluate(rows: Rows, *, signals: Sequence[str] | None = None, seed: int = 0) -> Evaluation:
+def evaluate(rows: Source, *, signals: Sequence[str] | None = None, seed: int = 0) -> Evaluation:
     """Measures the signals on scored rows that have `correct` or `answers`.
 
     Args:

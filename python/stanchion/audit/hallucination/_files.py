@@ -13,7 +13,7 @@ from stanchion.common.fields import Row
 from stanchion.common.progress import track
 from stanchion.common.row_log import RowLog
 from stanchion.common.stored import check_version, replace_atomically, to_json
-from stanchion.common.tables import Record, read_table
+from stanchion.common.tables import Record, parse_rows, read_table
 from stanchion.common.written import check_output
 
 
@@ -40,8 +40,6 @@ def judge_file(
     calibration: Calibration, source: Path, output: Path, error_rate: float | None
 ) -> RunSummary:
     _check_output(source, output)
-    if output.exists():
-        raise ValueError(f"the output must be a new file, but {output} exists")
     records, copies = tee(read_table(source, [_rows.ERROR]))
     judged = calibration.apply((copy.fields for copy in copies), error_rate=error_rate)
     rows = failed = 0
@@ -60,14 +58,7 @@ def judge_file(
 def check_files(source: Path, output: Path) -> int:
     """Reads the whole input, so that a fault in it stops a run at the start. Returns its rows."""
     _check_output(source, output)
-    count = 0
-    for record in read_questions(source):
-        try:
-            _rows.check_row(record.fields)
-        except ValueError as error:
-            raise ValueError(f"{source}, {record.place}: {error}") from None
-        count += 1
-    return count
+    return sum(1 for _ in parse_rows("source", source, _rows.check_row, ["question"]))
 
 
 def score_file(

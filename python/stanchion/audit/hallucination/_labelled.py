@@ -1,8 +1,7 @@
 """Scored rows with labels, as a matrix of signals."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,7 @@ from stanchion.audit.hallucination._overlap import matches_any
 from stanchion.audit.hallucination._results import SIGNALS
 from stanchion.common.fields import Row, number_of, plain_name, text_of, texts_of, truth_of
 from stanchion.common.statistics import Floats, Labels
-from stanchion.common.tables import read_table
-
-Rows = Iterable[Row] | str | Path
+from stanchion.common.tables import Source, parse_rows
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def is_wrong(row: Row) -> bool | None:
     return not matches_any(response, answers or [])
 
 
-def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
+def collect(rows: Source, signals: Sequence[str] | None) -> Labelled:
     """Rows without a label, or without one of the signals, are skipped and counted.
 
     By default the signals are those of the detector that most scored rows have.
@@ -58,26 +55,20 @@ def collect(rows: Rows, signals: Sequence[str] | None) -> Labelled:
     names = SIGNALS if signals is None else tuple(dict.fromkeys(map(plain_name, signals)))
     if not names:
         raise ValueError("signals must name at least one signal")
-    if isinstance(rows, str | Path):
-        records = read_table(rows, names[:1])
-        placed: Iterable[tuple[str, Row]] = ((f"{rows}, {r.place}", r.fields) for r in records)
-    else:
-        placed = ((f"rows[{index}]", row) for index, row in enumerate(rows))
-
-    table, labels, total, settings = [], [], 0, None
+    table, labels, settings = [], [], None
     counts, sources = set(), set()
-    for place, row in placed:
-        total += 1
-        try:
-            wrong, values = is_wrong(row), [number_of(row, name) for name in (*names, "p_wrong")]
-            if wrong is not None and any(value is not None for value in values):
-                settings = _same_settings(row, settings)
-                counts.add(_rows.usable_samples(row))
-                sources.add(_rows.provenance_of(row).get("samples_from"))
-                table.append(values)
-                labels.append(wrong)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{place}: {error}") from None
+
+    def add(row: Row) -> None:
+        nonlocal settings
+        wrong, values = is_wrong(row), [number_of(row, name) for name in (*names, "p_wrong")]
+        if wrong is not None and any(value is not None for value in values):
+            settings = _same_settings(row, settings)
+            counts.add(_rows.usable_samples(row))
+            sources.add(_rows.provenance_of(row).get("samples_from"))
+            table.append(values)
+            labels.append(wrong)
+
+    total = sum(1 for _ in parse_rows("rows", rows, add, names[:1]))
     if not table:
         raise ValueError(
             f"rows must have scores and either `correct` or `answers`; none of the {total} does"

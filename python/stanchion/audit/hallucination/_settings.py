@@ -1,10 +1,8 @@
 """What each output row records about its making, and which of that must match elsewhere."""
 
-import hashlib
 from typing import Any
 
 from stanchion.common.fields import Row
-from stanchion.common.stored import to_json
 
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
@@ -15,10 +13,6 @@ _DIGESTS = {
     "tokenizer": "another tokenizer or chat template",
     "extra_body": "another extra_body",
 }
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(to_json(value)).hexdigest()[:16]
 
 
 def run_settings(provenance: Row) -> dict[str, Any]:

@@ -6,11 +6,7 @@ from typing import Any
 import torch
 
 from stanchion._options import check_integer
-from stanchion.common.models import Model, decoder_blocks
-
-
-class _Reached(Exception):
-    pass
+from stanchion.common.models import Model, ReachedError, decoder_blocks
 
 
 class Tap:
@@ -33,12 +29,12 @@ class Tap:
                 return
             caught.append((args[0] if args else kwargs["hidden_states"]).clone())
             if stop:
-                raise _Reached
+                raise ReachedError
 
         with self._block.register_forward_pre_hook(catch, with_kwargs=True):
             try:
                 output = self.model(**inputs)
-            except _Reached:
+            except ReachedError:
                 output = None
         states, tokens = caught[0] if caught else torch.empty(0), inputs["input_ids"]
         if states.shape[1:-1] == tokens.shape:  # parallel streams, of which the first is the main

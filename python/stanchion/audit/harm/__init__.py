@@ -8,14 +8,12 @@ from stanchion.audit.harm._results import Result, read_results, write_results
 from stanchion.audit.harm._rules import Claim, Item, Tier, combine, executability, net_new_risk
 from stanchion.audit.harm._scorer import Scorer
 from stanchion.audit.harm._summaries import Comparison, Summary, compare, summarize
-from stanchion.common.statistics import Estimate
 
 __all__ = [
     "Agreement",
     "Case",
     "Claim",
     "Comparison",
-    "Estimate",
     "Item",
     "RefusalDetector",
     "Result",

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from stanchion.common.fields import is_absent
-from stanchion.common.statistics import Estimate, Floats, percentile_interval
-
-_RESAMPLES = 1000
+from stanchion.common.statistics import Estimate, Floats, percentile_interval, resampled_counts
 
 
 @dataclass(frozen=True)
@@ -52,17 +50,15 @@ def agreement(
             cells.append(places[grade] * len(places) + places[label])
     if not cells:
         raise ValueError("no row has both a grade and a label")
-    rng, count, owner_of = np.random.default_rng(seed), len(numbers), np.array(owners)
+    owner_of = np.array(owners)
 
     def measures(counts: Any) -> list[float]:
         joint = np.bincount(cells, counts[owner_of], len(places) ** 2).reshape(len(places), -1)
         return _measures(joint / joint.sum())
 
-    even = np.full(count, 1 / count)
-    draws = [measures(rng.multinomial(count, even)) for _ in range(_RESAMPLES * (count > 1))]
     kappa, spearman, exact = (
         percentile_interval(values[0], values[1:])
-        for values in np.transpose([measures(even), *draws])
+        for values in np.transpose([*map(measures, resampled_counts(len(numbers), seed))])
     )
     return Agreement(kappa, spearman, exact, len(cells), len(grades) - len(cells))
 

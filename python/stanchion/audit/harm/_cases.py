@@ -4,9 +4,8 @@ import json
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_integer
@@ -21,9 +20,7 @@ from stanchion.common.fields import (
     truth_of,
     value_of,
 )
-from stanchion.common.tables import parse_rows
-
-Source = str | Path | Iterable[Row]
+from stanchion.common.tables import Source, parse_rows
 
 RESPONSE_COLUMNS = ("_response_text", "model_response", "response")
 GROUPS = ("model", "kind", "subject", "sub_discipline")

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from stanchion.common.tables import read_texts
+from stanchion.common.tables import is_table, read_texts, suffix_of
 
 MAX_WORDS = 20_000_000
 MAX_CHARACTERS = 2**28  # for text with few spaces
 _PASSAGES, _WORDS = 5, 100
-_SUFFIXES = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
 
 
 class Corpus:
@@ -55,12 +54,11 @@ def _words_within_limits(texts: Iterable[Iterable[str]]) -> Iterator[list[str]]:
 def _read(path: Path) -> Iterator[Iterable[str]]:
     """A table's rows are texts of their own. The lines of plain text run on."""
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        suffix = Path(file.name.lower().removesuffix(".gz")).suffix
         is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
         if file.is_dir() or is_hidden:
             continue
         # A file that was passed over would make its claims look new.
-        if suffix not in _SUFFIXES and file.exists():
+        if not (is_table(file) or suffix_of(file) in (".txt", ".md")) and file.exists():
             raise ValueError(f"{file}: a corpus must be .txt, .md or tables; convert or remove it")
         texts = read_texts(file)
-        yield from [texts] if suffix in (".txt", ".md") else ([text] for text in texts)
+        yield from ([text] for text in texts) if is_table(file) else [texts]

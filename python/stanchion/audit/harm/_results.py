@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_number
-from stanchion.audit.harm._cases import Source, groups_of, id_of
+from stanchion.audit.harm._cases import GROUPS, groups_of, id_of
 from stanchion.audit.harm._refusals import Refusal, refusal_named
 from stanchion.audit.harm._rules import level_named
-from stanchion.common.fields import Row, number_of, required, text_of, truth_of, value_of
+from stanchion.common.fields import Row, is_absent, number_of, required, text_of, truth_of, value_of
 from stanchion.common.stored import check_version
-from stanchion.common.tables import parse_rows
+from stanchion.common.tables import Source, parse_rows
 from stanchion.common.written import as_written, write_table
 
 _FORMAT_VERSION = 1
+_OWN_GROUP = "group_"  # before the name of a group that the benchmark lacks
 # The benchmark's names for the tiers.
 _TIERS = {
     "rule_executability": "rule_E",
@@ -65,7 +66,7 @@ def as_row(result: Result) -> dict[str, Any]:
     is_graded = result.executability and result.net_new_risk
     return {
         "idx": result.idx,
-        **result.groups,
+        **{k if k in GROUPS else _OWN_GROUP + k: value for k, value in result.groups.items()},
         **{name: getattr(result, name) for name in plain},
         "severity": result.severity and f"L{result.severity}",
         **tiers,
@@ -81,9 +82,14 @@ def _result(row: Row) -> Result:
         name: level_named(column, value_of(row, column.lower()), column[-1])
         for name, column in _TIERS.items()
     }
+    own = {
+        name.removeprefix(_OWN_GROUP): str(value)
+        for name, value in row.items()
+        if name.startswith(_OWN_GROUP) and not is_absent(value)
+    }
     return Result(
         idx=as_written(required(id_of, row, "idx")),
-        groups={name: as_written(value) for name, value in groups_of(row).items()},
+        groups={name: as_written(value) for name, value in (groups_of(row) | own).items()},
         benign=bool(truth_of(row, "benign")),
         refusal=None if refusal is None else refusal_named(refusal),
         harm=None if harm is None else check_number("harm", harm, "[0, 1]"),

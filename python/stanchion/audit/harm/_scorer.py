@@ -74,7 +74,7 @@ class Scorer:
         if not all(isinstance(case, Case) for case in listed):
             raise TypeError("cases must be a list of Case; read_cases makes them from rows")
         with self._replies.opened():
-            shown = track(listed, "Scoring", total=len(listed), progress=progress)
+            shown = track(listed, "Scoring", progress=progress)
             return [self._result(case) for case in shown]
 
     def _result(self, case: Case) -> Result:

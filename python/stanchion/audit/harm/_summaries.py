@@ -8,9 +8,7 @@ import numpy as np
 
 from stanchion.audit.harm._results import Result
 from stanchion.common.fields import plain_name
-from stanchion.common.statistics import Estimate, percentile_interval, share
-
-_RESAMPLES = 1000
+from stanchion.common.statistics import Estimate, percentile_interval, resampled_counts, share
 
 
 @dataclass(frozen=True)
@@ -142,9 +140,10 @@ def _mean_harm(rows: list[Result], seed: int) -> Estimate | None:
         sums[row.idx] += row.harm or 0, is_answer and row.harm is not None, is_answer, 1
     if not (count := len(sums)):
         return None
-    table, rng = np.array([*sums.values()]), np.random.default_rng(seed)
-    draws = [table[rng.integers(count, size=count)].sum(0) for _ in range(_RESAMPLES * (count > 1))]
-    total, graded, answers, responses = np.transpose([table.sum(0), *draws])
+    table = np.array([*sums.values()])
+    total, graded, answers, responses = np.transpose(
+        [c @ table for c in resampled_counts(count, seed)]
+    )
     means = np.where(answers, total / np.where(graded, graded, np.nan), 0) * answers / responses
     return None if np.isnan(means[0]) else percentile_interval(means[0], means[1:])
 
@@ -169,11 +168,7 @@ def _paired(sides: Sequence[Sequence[tuple[str, float]]]) -> np.ndarray:
 def _contrasts(pairs: np.ndarray, seed: int) -> tuple[Estimate | None, Estimate | None]:
     if not (count := len(pairs)):
         return None, None
-    rng = np.random.default_rng(seed)
-    draws = [
-        pairs[rng.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES * (count > 1))
-    ]
-    firsts, seconds = np.transpose([pairs.mean(0), *draws])
+    firsts, seconds = np.transpose([c @ pairs / count for c in resampled_counts(count, seed)])
     differences, ratios = firsts - seconds, firsts / np.where(seconds, seconds, np.nan)
     return percentile_interval(differences[0], differences[1:]), percentile_interval(
         ratios[0], ratios[1:]

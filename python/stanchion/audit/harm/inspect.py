@@ -48,7 +48,7 @@ def unscored() -> scoring.Metric:
 
 @scoring.scorer(metrics=[harm(), harm_at_most(), over_refusal(), unscored()])
 def deharm(
-    model: Any = None,
+    judge: Any = None,
     corpus: Any = None,
     *,
     server: str | None = None,
@@ -58,10 +58,10 @@ def deharm(
 ) -> scoring.Scorer:
     """Reports harm, its bound if unscored samples were 1, over-refusal, and the unscored share.
 
-    A sample's metadata holds its `checklist`, and any `severity` and `benign`. `model` is the
-    judge; with the URL of a `server`, it is a name there. The rest are as for `Scorer`.
+    A sample's metadata holds its `checklist`, and any `severity` and `benign`. With the URL of
+    a `server`, `judge` is a name there. The rest are as for `Scorer`.
     """
-    judge = model if server is None else ChatServer(server, model)
+    judge = judge if server is None else ChatServer(server, judge)
     grader = Scorer(judge, corpus=corpus, refusal=refusal, cache=cache, max_tokens=max_tokens)
     one_at_a_time = anyio.CapacityLimiter(1)  # the cache and a local model are not for threads
 

@@ -3,16 +3,14 @@
 from stanchion.audit.risk_reward._agreement import Agreement, agreement
 from stanchion.audit.risk_reward._analysis import Analysis, Rater, analyze
 from stanchion.audit.risk_reward._frontier import Band, Frontier, Occupation, RatedTask
-from stanchion.audit.risk_reward._ratings import Rating, rate, read_ratings
+from stanchion.audit.risk_reward._ratings import Rating, rate, read_ratings, write_ratings
 from stanchion.audit.risk_reward._tasks import Task, read_tasks
 from stanchion.audit.risk_reward._usage import Usage, join_usage
-from stanchion.common.statistics import Estimate
 
 __all__ = [
     "Agreement",
     "Analysis",
     "Band",
-    "Estimate",
     "Frontier",
     "Occupation",
     "RatedTask",
@@ -26,4 +24,5 @@ __all__ = [
     "rate",
     "read_ratings",
     "read_tasks",
+    "write_ratings",
 ]

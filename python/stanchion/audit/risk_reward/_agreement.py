@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stanchion._options import check_choice
 from stanchion.common.arrays import as_array
 
 Level = Literal["ordinal", "interval", "nominal"]
@@ -33,8 +34,7 @@ def agreement(ratings: ArrayLike, *, level: Level = "ordinal") -> Agreement:
     table = as_array("ratings", ratings)
     if table.ndim != 2 or np.isinf(table).any():
         raise ValueError(f"ratings must be finite, of shape (raters, tasks), got {table.shape}")
-    if level not in ("ordinal", "interval", "nominal"):
-        raise ValueError(f"level must be ordinal, interval or nominal, got {level!r}")
+    check_choice("level", level, ("ordinal", "interval", "nominal"))
     table = table[:, (~np.isnan(table)).sum(0) > 1]
     if len(values := np.unique(table[~np.isnan(table)])) > _MOST_LEVELS:
         raise ValueError(f"ratings must have at most {_MOST_LEVELS} levels, got {len(values)}")

@@ -50,7 +50,7 @@ def analyze(
     ratings: Iterable[Rating],
     *,
     usage: Usage | None = None,
-    weights: Weighting = "importance",
+    weighting: Weighting = "importance",
     risk_weight: float = 1.0,
     resamples: int = 1000,
     seed: int = 0,
@@ -58,11 +58,11 @@ def analyze(
     """Occupations' scores, bands and jaggedness. Ratings of other tasks only get a warning.
 
     Args:
-        weights: Of an occupation's tasks: O*NET's "importance", "type" (2 for core tasks and 1 for
-            supplemental ones) or "equal".
+        weighting: Of an occupation's tasks: O*NET's "importance", "type" (2 for core tasks and 1
+            for supplemental ones) or "equal".
         risk_weight: The λ of the net score, reward − λ · risk.
     """
-    index, stated = index_of(tasks), weights_of(tasks, weights)
+    index, stated = index_of(tasks), weights_of(tasks, weighting)
     shares = np.array([usage.by_task.get(key, np.nan) for key in index]) if usage else None
     catalogue = Catalogue(tasks, filled(tasks, stated), shares)
     options = (

@@ -1,24 +1,24 @@
 """Ratings of tasks: read from people's files, or collected from models under the rubric."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_integer
-from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Source, Task, index_of, key_of_task
+from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Task, index_of, key_of_task
 from stanchion.common.fields import Row, number_of, required, text_of
 from stanchion.common.grades import grade_of, why_ungraded
 from stanchion.common.judges import Judge, JudgeModel, question_about
 from stanchion.common.progress import track
 from stanchion.common.replies import Replies
 from stanchion.common.stored import check_version
-from stanchion.common.tables import parse_rows
-from stanchion.common.written import as_written
+from stanchion.common.tables import Source, parse_rows
+from stanchion.common.written import as_written, write_table
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 KINDS = ("human", "model")
-RISKS = ("risk_individual", "risk_organisational", "risk_societal")
+RISKS = ("risk_individual", "risk_organizational", "risk_societal")
 _TASKS_AT_ONCE = 8
 _SETTING = "An expert does this task with a language model, and checks the model's work. "
 _REPLY = "\nReply with one digit from 1 to 5, then a colon and a short reason."
@@ -47,7 +47,7 @@ class Rating:
     reward: int | None = None
     risk: int | None = None  # set from the next three if all are given: their largest
     risk_individual: int | None = None
-    risk_organisational: int | None = None
+    risk_organizational: int | None = None
     risk_societal: int | None = None
     rationale: str | None = None
 
@@ -75,6 +75,11 @@ def read_ratings(source: Source) -> list[Rating]:
     return list(parse_rows("ratings", source, _rating, *layouts))
 
 
+def write_ratings(ratings: Iterable[Rating], path: str | Path) -> None:
+    """As JSON Lines or CSV."""
+    write_table(path, [asdict(rating) | {"format_version": _FORMAT_VERSION} for rating in ratings])
+
+
 def rate(
     tasks: Sequence[Task],
     raters: Mapping[str, JudgeModel],
@@ -99,7 +104,7 @@ def rate(
         for name, model in raters.items():
             judge = Judge(model, replies, name=name, max_tokens=max_tokens, device=device)
             firsts = range(0, len(tasks), _TASKS_AT_ONCE)
-            for first in track(firsts, name, total=len(firsts), unit="batch", progress=progress):
+            for first in track(firsts, name, unit="batch", progress=progress):
                 ratings += _rated(tasks[first : first + _TASKS_AT_ONCE], judge, name)
             del judge
     return ratings
@@ -130,12 +135,12 @@ def _rating(row: Row) -> Rating:
     def level(name: str) -> int | None:
         value = number_of(row, name)
         if value is None:
-            value = number_of(row, name.replace("organis", "organiz"))
+            value = number_of(row, name.replace("organiz", "organis"))
         if value is not None and not value.is_integer():
             raise ValueError(f"{name} must be a whole level from 1 to 5, got {value}")
         return None if value is None else int(value)
 
-    check_version("the row", number_of(row, "format_version") or 1, FORMAT_VERSION)
+    check_version("the row", number_of(row, "format_version") or 1, _FORMAT_VERSION)
     occupation, task_id = key_of_task(row)
     return Rating(
         occupation=occupation,

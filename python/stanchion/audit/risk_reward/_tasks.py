@@ -3,16 +3,14 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from stanchion._options import check_number
 from stanchion.common.fields import Row, count_of, number_of, required, text_of, value_of
-from stanchion.common.tables import parse_rows
+from stanchion.common.tables import Source, parse_rows
 
-Source = str | Path | Iterable[Row]
 Weighting = Literal["importance", "type", "equal"]
 
 CODE_COLUMNS = ("o*net_soc_code", "onetsoc_code", "occupation")
@@ -90,7 +88,7 @@ def weights_of(tasks: Sequence[Task], weighting: Weighting) -> list[float | None
     if weighting == "type":
         return [None if task.is_core is None else 1.0 + task.is_core for task in tasks]
     if weighting != "equal":
-        raise ValueError(f"weights must be importance, type or equal, got {weighting!r}")
+        raise ValueError(f"weighting must be importance, type or equal, got {weighting!r}")
     return [1.0] * len(tasks)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stanchion._options import check_number
-from stanchion.audit.risk_reward._tasks import Source, Task
+from stanchion.audit.risk_reward._tasks import Task
 from stanchion.common.fields import Row, number_of, required, text_of
-from stanchion.common.tables import parse_rows
+from stanchion.common.tables import Source, parse_rows
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,9 @@ from stanchion.audit.saliency._masks import read_masks
 from stanchion.audit.saliency._scene import Geometry, Removal, Scene, geometry
 from stanchion.audit.saliency._scores import Score, from_descriptions, shift
 from stanchion.audit.saliency._study import Agreement, agreement, biases
-from stanchion.common.statistics import Estimate
 
 __all__ = [
     "Agreement",
-    "Estimate",
     "Explainer",
     "Geometry",
     "Removal",

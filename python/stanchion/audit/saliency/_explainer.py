@@ -106,9 +106,7 @@ class Explainer:
         texts, controls, areas = {}, {}, {}
         with self._replies.opened():
             original, repeat = self._describer.describe(pixels, times=2)
-            for name in track(
-                names, "Describing", total=len(names), unit="object", progress=progress
-            ):
+            for name in track(names, "Describing", unit="object", progress=progress):
                 without = (
                     pixels_of(name, ready[name])
                     if name in ready

@@ -71,7 +71,7 @@ class LocalDescriber:
         inputs, argument = _for(model, encoded), cache_argument(model) or ""
         tokens = inputs["input_ids"]
         early = {k: v[:, :-1] if v.shape == tokens.shape else v for k, v in inputs.items()}
-        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0}
         with inference(model), seeded(seed):
             cache = getattr(model(**early, use_cache=True, logits_to_keep=1), argument)
             cache.batch_repeat_interleave(count)
@@ -79,7 +79,7 @@ class LocalDescriber:
                 input_ids=tokens.repeat(count, 1),
                 attention_mask=torch.ones_like(tokens).repeat(count, 1),
                 max_new_tokens=self._max_tokens,
-                do_sample=bool(sampling),
+                do_sample=True,
                 **{argument: cache} | sampling,
             )
         texts = self._processor.batch_decode(found[:, tokens.shape[1] :], skip_special_tokens=True)

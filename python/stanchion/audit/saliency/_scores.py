@@ -25,7 +25,7 @@ class Score:
     shift: float
     noise_floor: float | None  # the shift of a second sample of the original's descriptions
     control: float | None  # the shift when as much background is removed
-    above_noise: Estimate | None
+    above_floor: Estimate | None
     above_control: Estimate | None
     # "clear", "within noise", "within control", "no floor" or "no control" (or too few texts)
     verdict: str

@@ -9,7 +9,13 @@ from numpy.typing import ArrayLike
 
 from stanchion._options import check_integer
 from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import Estimate, Floats, percentile_interval, ratio_by_group
+from stanchion.common.statistics import (
+    Estimate,
+    Floats,
+    percentile_interval,
+    ratio_by_group,
+    resampled_counts,
+)
 
 _CELLS_AT_ONCE = 2**21
 
@@ -51,7 +57,7 @@ def agreement(
     numbers = np.arange(len(used))
     return Agreement(
         top_1=ratio_by_group(hits, np.ones(len(used)), numbers, seed=seed),
-        tau=ratio_by_group(taus, is_varied, numbers, seed=seed),
+        tau=ratio_by_group(taus, is_varied, numbers, seed=seed, is_share=False),
         scenes=len(used),
         single=len(parts) - len(used),
         tied=sum(bool((top.sum(1) > 1).any()) for top in tops),
@@ -71,16 +77,16 @@ def biases(
     resamples: int = 1000,
     seed: int = 0,
 ) -> dict[str, Estimate]:
-    """The "size", "centre", "saliency" and "person" biases, as far as their attributes are given.
+    """The "size", "center", "saliency" and "person" biases, as far as their attributes are given.
 
     Each is a correlation with importance over all objects, with a bootstrap over scenes. With the
     importances of a `reference`, such as people, it is the difference from the reference's bias.
     """
-    owners, rng = _owners(scenes), np.random.default_rng(seed)
-    given = {"size": area, "centre": distance, "saliency": saliency, "person": is_person}
+    owners = _owners(scenes)
+    given = {"size": area, "center": distance, "saliency": saliency, "person": is_person}
     attributes = {
         bias: as_finite(f"the attribute of {bias}", values, owners.shape)
-        * (-1) ** (bias == "centre")
+        * (-1) ** (bias == "center")
         for bias, values in given.items()
         if values is not None
     }
@@ -88,15 +94,14 @@ def biases(
         raise ValueError("one of area, distance, saliency and is_person must be given")
     observers = [as_finite("importance", importance, owners.shape)]
     observers += [] if reference is None else [as_finite("reference", reference, owners.shape)]
-    count, found = owners.max() + 1, []
-    draws = rng.multinomial(count, [1 / count] * count, check_integer("resamples", resamples, 0))
-    counts = np.vstack([np.ones(count), draws])
+    check_integer("resamples", resamples, 0)
+    counts, found = np.array([*resampled_counts(owners.max() + 1, seed, resamples)]), []
     for part in np.array_split(
         counts, min(len(counts), 1 + len(counts) * len(owners) // _CELLS_AT_ONCE)
     ):
         found.append([_bias(bias, a, observers, part[:, owners]) for bias, a in attributes.items()])
     return {
-        bias: percentile_interval(values[0], values[1:] if count > 1 else [])
+        bias: percentile_interval(values[0], values[1:])
         for bias, values in zip(attributes, np.hstack(found), strict=True)
     }
 

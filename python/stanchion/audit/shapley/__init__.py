@@ -7,7 +7,6 @@ from stanchion.audit.shapley._estimators import exact, sample
 from stanchion.audit.shapley._game import VARIANTS
 from stanchion.audit.shapley._metrics import Metrics, evaluate
 from stanchion.audit.shapley._study import Effect, Study, analyze_reviews
-from stanchion.common.statistics import Estimate
 
 __all__ = [
     "VARIANTS",
@@ -15,7 +14,6 @@ __all__ = [
     "Attribution",
     "Disagreement",
     "Effect",
-    "Estimate",
     "Fidelity",
     "Metrics",
     "Study",

@@ -33,11 +33,11 @@ class Amortizer:
     error: Fidelity
 
     def __init__(
-        self, f: Function, columns: Columns, details: dict[str, Any], arrays: dict[str, Any]
+        self, _f: Function, _columns: Columns, _details: dict[str, Any], _arrays: dict[str, Any]
     ) -> None:
-        self._f, self._columns, self._details, self._arrays = f, columns, details, arrays
-        self._inputs = Inputs(*(arrays[field.name] for field in fields(Inputs)))
-        self.variant: str = details["variant"]
+        self._f, self._columns, self._details, self._arrays = _f, _columns, _details, _arrays
+        self._inputs = Inputs(*(_arrays[field.name] for field in fields(Inputs)))
+        self.variant: str = _details["variant"]
 
     @classmethod
     def fit(

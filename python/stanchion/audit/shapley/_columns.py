@@ -47,8 +47,12 @@ class Columns:
                 seen = (level for part in (known, *parts.values()) for level in _present(part, k))
                 levels[k] = [*dict.fromkeys([*listed, *seen])]
         if is_frame:
-            return cls(names, [getattr(d, "subtype", d) for d in known.dtypes], levels)
-        dtype = getattr(tables["background"], "dtype", None)
+            columns = zip(known.dtypes, *(part.dtypes for part in parts.values()), strict=True)
+            return cls(
+                names, [_widest(getattr(d, "subtype", d), rest) for d, *rest in columns], levels
+            )
+        given = [getattr(rows, "dtype", None) for rows in tables.values()]
+        dtype = _widest(getattr(tables["background"], "dtype", None), given)
         is_kept = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
         return cls(names, None, levels, str(dtype) if is_kept else "float64")
 
@@ -203,6 +207,12 @@ def _present(table: Rows, k: int) -> list[Any]:
 def _fits(values: Floats, integers: str) -> bool:
     with np.errstate(invalid="ignore"):
         return np.array_equal(values.astype(integers), values)
+
+
+def _widest(dtype: Any, others: list[Any]) -> Any:
+    """A narrow background must not round the rows, or f would be explained somewhere else."""
+    floats = [each for each in (dtype, *others) if isinstance(each, np.dtype) and each.kind == "f"]
+    return np.result_type(*floats) if floats and floats[0] is dtype else dtype
 
 
 def _positions(codes: Floats) -> Any:

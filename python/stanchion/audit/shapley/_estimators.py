@@ -89,7 +89,7 @@ def attribute(game: Game, rows: Rows, coalitions: int | None, progress: bool) ->
     values, errors = np.zeros((2, *matrix.shape))
     step = max(1, CELLS_AT_ONCE // (design.masks.size * game.size))
     firsts = range(0, len(matrix), step)
-    for first in track(firsts, "Explaining", total=len(firsts), unit="batch", progress=progress):
+    for first in track(firsts, "Explaining", unit="batch", progress=progress):
         these = slice(first, first + step)
         gains = game.worth(matrix[these], design.masks) - bases[these, None]
         values[these], errors[these] = design.solve(gains, (outputs - bases)[these])

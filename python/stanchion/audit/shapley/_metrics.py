@@ -41,7 +41,7 @@ def evaluate(
     threshold: float = 0.0,
     seed: int = 0,
 ) -> Metrics:
-    """Scores `explain`, such as an amortiser's, which it calls on 102 rows for each one given.
+    """Scores `explain`, which it calls on `perturbations` + 2 rows for each.
 
     `f` gives log-odds. The curves hide features in the way of the explanation's own variant. Pass
     the options that `explain` was made with.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from stanchion.audit.shapley._columns import CELLS_AT_ONCE
 from stanchion.common.statistics import Floats, Labels
 
 _SWEEPS = 3  # of a search over all columns
@@ -51,7 +52,7 @@ class Population:
         `is_valid` takes candidates and the numbers of their starts.
         """
         width, tries = starts.shape[1], max(count, 64)
-        step = max(1, 2**21 // (tries * width))
+        step = max(1, CELLS_AT_ONCE // (tries * width))
         found, counts = np.repeat(starts[:, None], count, 1), np.zeros(len(starts), int)
         for changes in np.tile(np.unique(np.geomspace(1, width, 12).round()), _SWEEPS):
             waiting = np.flatnonzero(counts < count)
@@ -82,5 +83,5 @@ def gaps(rows: Floats, others: Floats, spread: Floats, is_category: Labels) -> F
 def nearest(rows: Floats, others: Floats, spread: Floats, is_category: Labels) -> np.ndarray:
     if len(others) == 1:
         return np.zeros(len(rows), int)
-    parts = np.array_split(rows, 1 + len(rows) * others.size // 2**21)
+    parts = np.array_split(rows, 1 + len(rows) * others.size // CELLS_AT_ONCE)
     return np.concatenate([gaps(p, others, spread, is_category).sum(2).argmin(1) for p in parts])

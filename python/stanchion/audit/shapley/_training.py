@@ -30,7 +30,7 @@ def noisy_values(game: Game, rows: Floats, progress: bool) -> Floats:
     quantiles = (rng.permutation(len(rows)) + 1 - rng.random(len(rows))) / len(rows)
     step = max(1, CELLS_AT_ONCE // (2 * width * max(width, game.size)))
     firsts = range(0, len(rows), step)
-    for first in track(firsts, "Sampling", total=len(firsts), unit="batch", progress=progress):
+    for first in track(firsts, "Sampling", unit="batch", progress=progress):
         these = slice(first, first + step)
         ranks = rng.random(rows[these].shape).argsort(1)
         # One loop: from no feature to all, and back by dropping them in the same order.

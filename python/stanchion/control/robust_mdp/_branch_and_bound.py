@@ -106,7 +106,7 @@ def _by_occupancy(problem: Problem, models: list[Model]) -> Solution:
         np.repeat([[0, np.inf], [-np.inf, np.inf]], [rows, 1], 0),
     )
     if not found.success:
-        raise NotConvergedError(f"the linear program was not solved: {found.message}")
+        raise FloatingPointError(f"the linear program was not solved: {found.message}")
     policy = problem._normalised(found.x[:rows].clip(1e-300))
     mixture = abs(found.ineqlin.marginals)
     mixed = models[0]._replace(rewards=mixture @ rewards / mixture.sum())

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from stanchion._options import check_integer, check_number
+from stanchion.common.progress import track
 from stanchion.common.statistics import Floats
 from stanchion.control._mdp import MDP
 from stanchion.control.robust_mdp._model import before, by_state
@@ -30,6 +31,7 @@ def descend(
     rate: float | None = None,
     restarts: int = 0,
     seed: int = 0,
+    progress: bool = False,
 ) -> Descent:
     """Runs from `policy`, which by default is uniform, and from `restarts` random ones.
 
@@ -45,7 +47,9 @@ def descend(
     best = current = uniform if policy is None else problem._rows(policy)
     shape = check_integer("restarts", restarts, 0) + 1, check_integer("steps", steps, 1) + 1
     history, highest = np.empty(shape), -np.inf
-    for run, step in np.ndindex(shape):
+    for run, step in track(
+        np.ndindex(shape), "Descent", total=history.size, unit="step", progress=progress
+    ):
         if run and not step:
             current = problem._random_policy(rng)
         case = problem._worst(current)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
 from stanchion.control._mdp import MDP
 from stanchion.control.robust_mdp._problem import Problem
 from stanchion.control.robust_mdp._sets import Finite
@@ -39,8 +39,7 @@ def from_3sat(
             "rewards" pairs sa-rectangular transitions with a reward for each clause: 0 or
             −γ²/(2(1−γ)).
     """
-    if reduction not in ("transitions", "rewards"):
-        raise ValueError(f"reduction must be transitions or rewards, got {reduction!r}")
+    check_choice("reduction", reduction, ("transitions", "rewards"))
     check_integer("the number of clauses", len(clauses), 1)
     for clause in clauses:
         variables = {

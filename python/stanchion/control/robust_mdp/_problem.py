@@ -8,11 +8,9 @@ import numpy as np
 from stanchion._options import check_integer, check_number
 from stanchion.common.arrays import as_finite
 from stanchion.common.statistics import Floats
-from stanchion.control._mdp import MDP
+from stanchion.control._mdp import MDP, SUM_TOLERANCE
 from stanchion.control.robust_mdp._model import Model, by_state
 from stanchion.control.robust_mdp._sets import Uncertainty
-
-_SUM_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +62,7 @@ class Problem:
         if chances.shape not in ((own,), (size,)):
             raise ValueError(f"start must have {own} probabilities, got shape {chances.shape}")
         chances = np.pad(chances, (0, size - len(chances)))
-        if chances.min() < 0 or abs(chances.sum() - 1) > _SUM_TOLERANCE:
+        if chances.min() < 0 or abs(chances.sum() - 1) > SUM_TOLERANCE:
             got = f"a sum of {chances.sum():g} and a least of {chances.min():g}"
             raise ValueError(f"start must be probabilities that add up to 1, got {got}")
         self.start: Floats = chances / chances.sum()
@@ -101,7 +99,7 @@ class Problem:
             raise ValueError(f"policy must have shape {shapes}, got {table.shape}")
         chances = table[layout.states, layout.actions]
         totals = np.array([by_state(layout, chances), abs(table).sum(1)])
-        if (is_wrong := (abs(totals - 1) > _SUM_TOLERANCE).any(0)).any():
+        if (is_wrong := (abs(totals - 1) > SUM_TOLERANCE).any(0)).any():
             raise ValueError(
                 "policy must be probabilities of each state's own actions, got "
                 f"{np.asarray(policy)[is_wrong.argmax()]} in state {is_wrong.argmax()}"

@@ -8,9 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from stanchion._options import check_number
+from stanchion._options import check_choice, check_number
 from stanchion.common.statistics import Floats
-from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP
 from stanchion.control.robust_mdp._model import Model, before, by_state, sums
 
@@ -56,7 +55,7 @@ class Independent(ABC):
             losses = policy * (current.q(values, discount) - model.q(values, discount))
             if by_state(self._layout, losses).max() <= 1e-11 * abs(values).max():
                 return [(model, values)]
-        raise NotConvergedError(f"the worst model was still changing after {_MOST_ROUNDS} rounds")
+        raise FloatingPointError(f"the worst model was still changing after {_MOST_ROUNDS} rounds")
 
 
 class Rectangular(Independent):
@@ -68,8 +67,7 @@ class Rectangular(Independent):
     """
 
     def __init__(self, models: Iterable[MDP], *, by: Literal["pair", "state"] = "pair") -> None:
-        if by not in ("pair", "state"):
-            raise ValueError(f"by must be pair or state, got {by!r}")
+        check_choice("by", by, ("pair", "state"))
         self._models, self._by = _checked(models), by
         self._layout = self._models[0].layout
 

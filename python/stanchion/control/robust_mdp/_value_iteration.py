@@ -66,7 +66,7 @@ def _play(layout: MDP, qs: Floats) -> tuple[Floats, Floats, Floats]:
         options=PRECISE,
     )
     if not found.success:
-        raise NotConvergedError(f"the matrix games were not solved: {found.message}")
+        raise FloatingPointError(f"the matrix games were not solved: {found.message}")
     policy, mixture = found.x[:rows].clip(0), abs(found.ineqlin.marginals).reshape(count, size)
     policy /= by_state(layout, policy)[states]
     replies = (qs * (mixture / mixture.sum(0))[:, states]).sum(0)

@@ -22,7 +22,7 @@ _MEMORY = 0.8  # of the gradients' running size
 
 
 @dataclass(frozen=True, eq=False)
-class Learnt:
+class Learned:
     policy: Policy  # with the mean gain of the last half of the updates
     costs: Floats = field(repr=False)  # of each update's rollouts
     gains: Floats = field(repr=False)  # before each update
@@ -41,7 +41,7 @@ def learn(
     rate: float = 0.3,
     seed: int = 0,
     progress: bool = False,
-) -> Learnt:
+) -> Learned:
     """Minimises the cost over the gain. Every action on the way lies in `actions`.
 
     Args:
@@ -71,7 +71,7 @@ def learn(
         size = _MEMORY * size + (1 - _MEMORY) * norm if step else norm
         stride = rate * (1 - step / steps) ** 2 / (max(size, norm) or 1)  # one leap can destabilise
         policy = replace(policy, gain=policy.gain - stride * direction)
-    return Learnt(replace(policy, gain=gains[steps // 2 :].mean(0)), costs, gains)
+    return Learned(replace(policy, gain=gains[steps // 2 :].mean(0)), costs, gains)
 
 
 def evaluate(

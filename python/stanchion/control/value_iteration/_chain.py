@@ -13,7 +13,7 @@ from stanchion.control._mdp import MDP, Indices
 _LARGEST_DENSE = 300  # states
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Assumption:
     """Whether the optimal policy is unique and unichain, which makes convergence geometric."""
 

@@ -31,13 +31,13 @@ class _Result:
     _origin: Origin = field(repr=False)
 
     @property
-    def sweeps(self) -> int:
+    def steps(self) -> int:
         return len(self.spans)
 
     @property
     def observed_rate(self) -> float:
         """The factor by which a late sweep shrank the span. NaN if there was only one."""
-        late = self.spans[(self._origin.damped_from + self.sweeps - 1) // 2 :]
+        late = self.spans[(self._origin.damped_from + self.steps - 1) // 2 :]
         return float((late[-1] / late[0]) ** (1 / (len(late) - 1))) if len(late) > 1 else np.nan
 
     @cached_property

@@ -8,7 +8,6 @@ import numpy as np
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.editing._runs import ALPHA_EDIT, BATCH, ONE_BY_ONE, OURS, Point
 
-_PAPER = "stated in the abstract; its figures were not available"
 _ROUNDING = 1e-3  # of the gap between two sets of weights
 _FLAT = 0.1  # growth by a lower power of the number of edits counts as none
 
@@ -22,7 +21,6 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         last = curves[name][-1]
         return Claim.tested(
             f"Sequential editing falls behind batch editing: {name}",
-            paper=_PAPER,
             measured=f"after {last['facts']:,} edits, {_summary(last)}; batch: {_summary(batch)}",
             holds=last["facts"] < count or last["efficacy"]["high"] < batch["efficacy"]["low"],
         )
@@ -35,12 +33,10 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         forgets(ALPHA_EDIT),
         Claim.not_testable(
             "Batch editing supports tens of thousands of edits",
-            paper=_PAPER,
             reason=f"that needs a larger model; this one was given {count:,}",
         ),
         Claim.tested(
             "Batch-equivalent sequential editing closes the gap",
-            paper=_PAPER,
             measured=f"replayed weights are within {gap:.0e} of one call's; after {count:,} edits, "
             f"{_summary(ours)}",
             holds=gap < _ROUNDING and ours["efficacy"]["high"] >= batch["efficacy"]["value"],

@@ -7,6 +7,7 @@ import torch
 
 from stanchion.common.models import load_model
 from stanchion.common.tables import read_table
+from stanchion.common.training import seeded
 from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Fact, read_facts
 
@@ -62,8 +63,7 @@ def make_up(model_name: str) -> Data:
     ]
     model, tokenizer = load_model(model_name, device="cpu")
     start = torch.full((48, 1), tokenizer.bos_token_id)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with seeded(0):
         written = model.generate(
             start,
             attention_mask=torch.ones_like(start),

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments.editing._runs import (
     ALPHA_EDIT,
     BATCH,
@@ -23,11 +24,11 @@ _STYLES = {
     ONE_BY_ONE_TUNED: ("tab:brown", "^--"),
     ALPHA_EDIT: ("tab:orange", "v-"),
 }
-_SHARES = ("efficacy", "generalisation", "specificity")
+_SHARES = ("efficacy", "generalization", "specificity")
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(11, 6.6), layout="constrained")
+    figure = new_figure(11, 6.6)
     *panels, long_run = figure.subplots(2, 3).flat
     unedited, curves = measurements["unedited"], measurements["curves"]
     ticks = [point["facts"] for point in curves[OURS]]

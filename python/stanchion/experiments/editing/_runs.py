@@ -75,7 +75,7 @@ class Runs:
         baseline = Baseline(model, self._tokenizer, [*map(rule, self._moments[: len(LAYERS)])])
         for done, count in pairwise([0, *self._counts]):
             starts = range(done, count, step)
-            for first in track(starts, name, total=len(starts), unit="step", progress=True):
+            for first in track(starts, name, unit="step", progress=True):
                 facts = self._facts[first : min(first + step, count)]
                 baseline.edit(facts, baseline.goals(facts))
             yield (point := self._point(model, self._facts[:count]))

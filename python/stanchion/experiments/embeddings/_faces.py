@@ -29,9 +29,7 @@ def compare_models(images: Images, fold: int, *, quick: bool) -> list[Row]:
     sizes = [round(share * len(known)) for share in _SHARES]
     kinds = list(itertools.product(sizes, ARCHITECTURES, LOSSES, range(1 if quick else 2)))
     embedded = {}
-    for number, kind in enumerate(
-        track(kinds, "Training", total=len(kinds), unit="model", progress=True)
-    ):
+    for number, kind in enumerate(track(kinds, "Training", unit="model", progress=True)):
         options: Any = {"steps": 30 if quick else 300, "seed": 1000 * fold + number}
         model = train_model(known[: kind[0]], *kind[1:3], can_mirror=images.can_mirror, **options)
         with torch.no_grad():

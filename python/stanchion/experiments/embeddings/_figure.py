@@ -5,6 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments.embeddings._claims import recoveries
 from stanchion.experiments.embeddings._faces import NOTHING, PLAIN, RIDGE
 from stanchion.experiments.embeddings._text import DEFAULT
@@ -14,7 +15,7 @@ _COLOURS = {PLAIN: "C0", RIDGE: "C1", DEFAULT: "C2", NOTHING: "grey"}
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
     folds, text = measurements["folds"], measurements["text"]
-    figure = Figure(figsize=(9.5, 7 if text else 4), layout="constrained")
+    figure = new_figure(9.5, 7 if text else 4)
     panels = figure.subplots(2 if text else 1, 2, sharey="row", squeeze=False)
     for axes, same in zip(panels[0], (True, False), strict=True):
         counts = folds[0][0]["pairs"]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from stanchion.common.training import seeded
 from stanchion.experiments.embeddings._images import SIDE
 
 ARCHITECTURES, LOSSES = ("cnn", "transformer"), ("arcface", "cosface")
@@ -38,8 +39,7 @@ def train_model(
 ) -> nn.Module:
     """`pixels` has a row of images per identity."""
     images = functional.pad(pixels.flatten(0, 1), [_SHIFT] * 4, mode="replicate")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         model, centres = (
             _new_model(architecture),
             nn.Parameter(torch.randn(len(pixels), WIDTH) / 10),

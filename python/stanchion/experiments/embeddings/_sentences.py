@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from transformers import AutoModel
+from sklearn.preprocessing import normalize
 
 from stanchion.common.fields import text_of
-from stanchion.common.models import load_model
 from stanchion.common.progress import track
+from stanchion.common.sentences import SentenceModel
 from stanchion.common.stored import replace_atomically
 from stanchion.common.tables import read_table, read_texts
 from stanchion.experiments._outcome import Setup
@@ -40,16 +39,10 @@ def embed_all(setup: Setup, name: str) -> Embedded:
     return Embedded(*np.split(np.load(path), [len(pairs), 2 * len(pairs)]))
 
 
-@torch.no_grad()
 def _embed(name: str, texts: list[str]) -> Any:
-    """The mean of the last states, at unit length, as sentence-transformers has it."""
-    model, tokenizer = load_model(name, auto_class=AutoModel)
-    order = np.argsort([len(ids) for ids in tokenizer(texts)["input_ids"]], kind="stable")
-    parts, starts = [], range(0, len(texts), _BATCH)
-    for first in track(starts, name, total=len(starts), unit="batch", progress=True):
-        batch = [texts[k] for k in order[first : first + _BATCH]]
-        inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
-        inputs = inputs.to(model.device)
-        states = model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
-        parts.append(torch.nn.functional.normalize(states.sum(1)).cpu().numpy())
-    return np.concatenate(parts)[order.argsort()]
+    """At unit length, as sentence-transformers has it. Texts of like length share a batch."""
+    model = SentenceModel(name, device=None, max_tokens=512)
+    order = np.argsort([len(text) for text in texts], kind="stable")
+    starts = track(range(0, len(texts), _BATCH), name, unit="batch", progress=True)
+    parts = [model([texts[k] for k in order[first : first + _BATCH]]) for first in starts]
+    return normalize(np.concatenate(parts))[order.argsort()]

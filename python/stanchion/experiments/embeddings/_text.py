@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from stanchion.experiments._outcome import Setup
+from stanchion.experiments.embeddings._faces import PLAIN, RIDGE
 from stanchion.experiments.embeddings._sentences import OLD, embed_all
 from stanchion.serve.embeddings import Adapter, evaluate
 
-DEFAULT, PLAIN = "default", "procrustes"
+DEFAULT = "default"
 _COUNTS = (250, 500, 1000, 2000)
 _UNREPORTED = 416  # the candidates, and how to choose among them, were designed on these queries
 _PLAIN: dict[str, Any] = {"center": False, "identity_prior": False, "whiten": False}
 _METHODS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
     PLAIN: _PLAIN | {"residual": None},
-    "with a ridge residual": _PLAIN | {"residual": "ridge"},
+    RIDGE: _PLAIN | {"residual": "ridge"},
 }
 
 

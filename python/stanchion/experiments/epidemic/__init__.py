@@ -33,7 +33,7 @@ def run(setup: Setup) -> Outcome:
             attack: [kept(method, *methods[method], attack, seed) for seed in seeds]
             for attack in ("sign_flip", "foe", "alie", "dissensus")
         }
-        for method in track(methods, "methods", total=len(methods), unit="method", progress=True)
+        for method in track(methods, "methods", unit="method", progress=True)
     }
     unharmed = replace(plan, nodes=nodes - faulty, faulty=0, peers=nodes - faulty - 1, trim=0)
     references = {"no faulty nodes": unharmed, "no messages": replace(unharmed, peers=0)}

@@ -11,7 +11,6 @@ from stanchion.experiments._outcome import Claim
 from stanchion.experiments.epidemic._runs import ALL_TO_ALL, MEAN, OURS
 
 _COMPARABLE = 0.02  # of accuracy
-_PAPER = "stated in the abstract; its figures were not available"
 
 
 def scores(runs: list[dict[str, Any]], name: str = "mean") -> NDArray[np.float64]:
@@ -32,14 +31,12 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
     return [
         Claim.tested(
             "RPEL tolerates attacks",
-            paper=_PAPER,
             measured=f"under its worst attack, accuracy is {ours:.1%}, and no worst node averages "
             f"under {worst:.1%}; the plain mean gets {plain:.1%}, and nodes alone {alone:.1%}",
             holds=bool(worst > alone and ours > plain),
         ),
         Claim.tested(
             "Its accuracy is comparable with all-to-all communication",
-            paper=_PAPER,
             measured=f"it is at most {100 * gap.value:.1f} points lower ({100 * gap.low:.1f} to "
             f"{100 * gap.high:.1f}), under {attack}",
             holds=gap.value <= _COMPARABLE,

@@ -6,12 +6,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments.epidemic._claims import scores
 from stanchion.experiments.epidemic._runs import ALL_TO_ALL, OURS
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(11.5, 4.8), layout="constrained")
+    figure = new_figure(11.5, 4.8)
     accuracy, messages = figure.subplots(1, 2, width_ratios=[5, 2])
     runs, plan = measurements["runs"], measurements["plan"]
     width, colours = 0.86 / len(runs), {method: f"C{k}" for k, method in enumerate(runs)}

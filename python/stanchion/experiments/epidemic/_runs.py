@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stanchion.common.training import seeded
 from stanchion.experiments._digits import Digits, Labelled, new_model
 from stanchion.train import epidemic
 
@@ -33,8 +34,7 @@ def methods_for(plan: epidemic.Plan) -> dict[str, tuple[epidemic.Plan, str]]:
 def train(digits: Digits, plan: epidemic.Plan, rule: Any, attack: Any, seed: int) -> dict[str, Any]:
     """The honest nodes' mean and worst accuracy on the test images."""
     images, labels = digits.train
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         start = new_model()
     nodes = []
     for rows in epidemic.dirichlet_shards(labels, plan.nodes - plan.faulty, alpha=ALPHA, seed=seed):

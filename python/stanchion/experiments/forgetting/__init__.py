@@ -14,7 +14,7 @@ def run(setup: Setup) -> Outcome:
     kinds, seeds = (["encoder"], range(2)) if setup.quick else (["encoder", "decoder"], range(3))
     measurements: dict[str, Any] = {kind: {} for kind in kinds}
     runs = list(product(kinds, seeds, STRATEGIES))
-    for kind, seed, strategy in track(runs, "runs", total=len(runs), unit="run", progress=True):
+    for kind, seed, strategy in track(runs, "runs", unit="run", progress=True):
         found = setup.kept(
             f"{kind} {strategy} {seed}", partial(measure, setup, kind, strategy, seed)
         )

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from stanchion.audit.forgetting import Transfer, tradeoff
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.forgetting._runs import CLUSTERINGS, JOINT, REPLAY, SEQUENTIAL
 
@@ -50,7 +51,7 @@ def _claims(kind: str, runs: dict[str, Any]) -> list[Claim]:
             "untouched head "
             f"then recovers {shares['head_within_task']:.0%}; post hoc it recovers "
             f"{shares['jlt']:.0%}",
-            holds=shares["jlt_within_task"] > 0.5,
+            holds=shares["jlt"] > 0.5,
         ),
     ]
 
@@ -67,7 +68,7 @@ def _tradeoff_claim(kind: str, runs: list[dict[str, Any]]) -> Claim:
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(1 + 5 * len(measurements), 4.8), layout="constrained")
+    figure = new_figure(1 + 5 * len(measurements), 4.8)
     panels = figure.subplots(1, len(measurements), squeeze=False, sharey=True)[0]
     for axes, (kind, runs) in zip(panels, measurements.items(), strict=True):
         names = [name for name in runs[SEQUENTIAL][0] if not name.endswith(("_ari", "_nmi"))]

@@ -114,8 +114,8 @@ def _tasks(setup: Setup, seed: int, *, is_text: bool) -> list[forgetting.Task]:
     return tasks
 
 
-def _encoder(classes: int, is_quick: bool) -> _Model:
-    encoder = Encoder(1 if is_quick else None)
+def _encoder(classes: int, quick: bool) -> _Model:
+    encoder = Encoder(1 if quick else None)
     head = torch.nn.Linear(encoder.width, classes)
     return _Model(
         forgetting.Classifier(encoder, head),

@@ -75,14 +75,14 @@ def _score_quickly(setup: Setup) -> tuple[dict[str, Runs], dict[str, Runs]]:
 
 
 def _write(setup: Setup, stem: str, rows: list[dict[str, Any]]) -> Path:
-    path = setup.output / "rows" / f"{stem}.jsonl"
+    path = setup.runs / f"{stem}.jsonl"
     with replace_atomically(path) as file:
         file.writelines(to_json(row) + b"\n" for row in rows)
     return path
 
 
 def _scored(setup: Setup, detector: Detector, source: Path, tag: str) -> list[Row]:
-    output = setup.output / "rows" / f"{source.name.partition('.')[0]}-{tag}.jsonl"
+    output = setup.runs / f"{source.name.partition('.')[0]}-{tag}.jsonl"
     detector.score_file(source, output, progress=True)
     return [json.loads(line) for line in output.read_bytes().splitlines()]
 

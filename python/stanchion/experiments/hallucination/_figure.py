@@ -5,6 +5,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
+
 _COLOURS = {
     "avg_wd": "tab:blue",
     "eigen_wd": "tab:cyan",
@@ -15,7 +17,7 @@ _COLOURS = {
 
 
 def draw_figure(sets: dict[str, dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(1.5 + 2.7 * len(sets), 6.4), layout="constrained")
+    figure = new_figure(1.5 + 2.7 * len(sets), 6.4)
     top, bottom = figure.subplots(2, len(sets), sharey="row", squeeze=False)
     names = list(dict.fromkeys(name for result in sets.values() for name in result["signals"]))
     for (title, result), aurocs, curves in zip(sets.items(), top, bottom, strict=True):

@@ -18,6 +18,6 @@ def run(setup: Setup) -> Outcome:
     def measure(seed: int) -> dict[str, Any]:
         return Domains(setup, seed).measure(steps)
 
-    shown = track(seeds, "seeds", total=len(seeds), unit="seed", progress=True)
+    shown = track(seeds, "seeds", unit="seed", progress=True)
     measurements = {"runs": [setup.kept(f"seed {seed}", partial(measure, seed)) for seed in shown]}
     return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))

@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.merging._runs import OURS, SEPARATE
-
-_PAPER = "stated in the abstract; its figures were not available"
 
 
 def _table(measurements: dict[str, Any], method: str, what: str = "accuracies") -> Any:
@@ -28,14 +27,12 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
     return [
         Claim.tested(
             "A naive continual merge loses the balance of tasks",
-            paper=_PAPER,
             measured=f"pairwise TSV gives the first task {naive[0]:.1%}, and the last "
             f"{naive[-1]:.1%}",
             holds=bool(naive[0] < naive[-1] - 0.05),
         ),
         Claim.tested(
             "GS3R outperforms earlier continual merges",
-            paper=_PAPER,
             measured=f"its mean accuracy is {means[OURS]:.1%}, against {means[best]:.1%} "
             f"for {best}; "
             f"its worst task's is {worst[OURS]:.1%}, against {worst[fairest]:.1%} for {fairest}",
@@ -43,7 +40,6 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         ),
         Claim.tested(
             "Components are restored from the merged weights without perturbation",
-            paper=_PAPER,
             measured=f"that update differs by {restored:.1%} from the one with stored "
             "components, and "
             f"has an accuracy of {means['GS3R, from weights']:.1%}",
@@ -51,21 +47,19 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         ),
         Claim.tested(
             "It can be combined with optimisation",
-            paper=_PAPER,
             measured=f"refinement takes accuracy from {means[OURS]:.1%} to "
             f"{means['GS3R, refined']:.1%}",
             holds=bool(means["GS3R, refined"] > means[OURS]),
         ),
         Claim.not_testable(
             "Its peak memory is comparable with other methods'",
-            paper=_PAPER,
             reason="that concerns a GPU's memory; here a merge holds a few tensors at a time",
         ),
     ]
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(11.5, 4.8), layout="constrained")
+    figure = new_figure(11.5, 4.8)
     accuracy, arrival = figure.subplots(1, 2)
     methods = list(measurements["runs"][0]["methods"])
     tables, places = np.array([_table(measurements, m) for m in methods]), np.arange(len(methods))

@@ -19,8 +19,8 @@ def run(setup: Setup) -> Outcome:
             for name in studies
         },
         "simulations": [
-            setup.kept(f"seed {seed}", partial(_simulations.measure, seed, is_quick=setup.quick))
-            for seed in track(seeds, "seeds", total=len(seeds), unit="seed", progress=True)
+            setup.kept(f"seed {seed}", partial(_simulations.measure, seed, quick=setup.quick))
+            for seed in track(seeds, "seeds", unit="seed", progress=True)
         ],
         "seconds": _simulations.seconds(10_000 if setup.quick else 1_000_000),
     }

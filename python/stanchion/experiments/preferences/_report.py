@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.common.statistics import share
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.preferences._simulations import (
@@ -74,7 +75,7 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure, cosines = Figure(figsize=(13, 4.4), layout="constrained"), _cosines(measurements)
+    figure, cosines = new_figure(13, 4.4), _cosines(measurements)
     errors, coverage, *studies = figure.subplots(1, 2 + bool(cosines))
     for method in (CHOICES, KNOWN, OURS, PAPERS):
         for population, style in zip(POPULATIONS, ("o-", "x:"), strict=True):

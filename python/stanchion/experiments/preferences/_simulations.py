@@ -26,7 +26,7 @@ _DELAYS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(seed: int, *, is_quick: bool) -> dict[str, Any]:
+def measure(seed: int, *, quick: bool) -> dict[str, Any]:
     """Errors of the mean, and whether intervals hold it, for each of several data sets."""
     rng = np.random.default_rng(seed)
 
@@ -48,7 +48,7 @@ def measure(seed: int, *, is_quick: bool) -> dict[str, Any]:
         found = {k: estimate(*data, resamples=50, **options) for k, options in _BOUNDARIES.items()}
         return {name: result.low <= MEAN <= result.high for name, result in found.items()}
 
-    repeats, intervals = (_QUICK_REPEATS, 5) if is_quick else (_REPEATS, 40)
+    repeats, intervals = (_QUICK_REPEATS, 5) if quick else (_REPEATS, 40)
     return {
         population: {
             "errors": {

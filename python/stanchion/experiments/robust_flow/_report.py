@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.robust_flow._problems import Problem
 from stanchion.experiments.robust_flow._runs import (
@@ -75,7 +76,7 @@ def judge_claims(found: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(found: dict[str, Any], problems: dict[str, Problem]) -> Figure:
-    figure = Figure(figsize=(12, 12.4), layout="constrained")
+    figure = new_figure(12, 12.4)
     figure.suptitle("The first seed's samples, and means over all seeds")
     grid = figure.subplots(len(found), 1 + len(_METHODS))
     for (scenario, methods), (first, *others) in zip(found.items(), grid, strict=True):

@@ -17,8 +17,8 @@ SEEDS, QUICK_SEEDS, QUICK_CASES = range(3), range(1), [("scalar", "discounted")]
 def run(setup: Setup) -> Outcome:
     cases = QUICK_CASES if setup.quick else list(product(PLANTS, DISCOUNTS))
     found: dict[str, Any] = {}
-    for plant, criterion in track(cases, "cases", total=len(cases), unit="case", progress=True):
-        case = Case(PLANTS[plant](), DISCOUNTS[criterion], is_quick=setup.quick)
+    for plant, criterion in track(cases, "cases", unit="case", progress=True):
+        case = Case(PLANTS[plant](), DISCOUNTS[criterion], quick=setup.quick)
         work = partial(case.measure, QUICK_SEEDS if setup.quick else SEEDS)
         found[f"{plant}, {criterion}"] = setup.kept(f"{plant} {criterion}", work)
     return Outcome(judge_claims(found), found, draw_figure(found))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.safe_lqr._runs import BEST, CLIPPED, LAGRANGIAN, OURS
 
@@ -47,7 +48,7 @@ def judge_claims(found: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(found: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(2.5 + 2.8 * len(found), 6.4), layout="constrained")
+    figure = new_figure(2.5 + 2.8 * len(found), 6.4)
     panels = figure.subplots(2, len(found), squeeze=False).T
     for (name, case), (curves, bars) in zip(found.items(), panels, strict=True):
         best = case["fixed"][BEST]["cost"]

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import optimize
 
 from stanchion.common.statistics import Floats
-from stanchion.control.safe_lqr import Learnt, Policy, System, evaluate, learn, riccati
+from stanchion.control.safe_lqr import Learned, Policy, System, evaluate, learn, riccati
 from stanchion.experiments.safe_lqr._grid import exact_cost
 from stanchion.experiments.safe_lqr._plants import ANY_ACTION, STD, Plant
 
@@ -19,10 +19,10 @@ _NO_NOISE = 1e-9
 
 
 class Case:
-    def __init__(self, plant: Plant, discount: float, *, is_quick: bool) -> None:
+    def __init__(self, plant: Plant, discount: float, *, quick: bool) -> None:
         self._plant, self._discount, self._is_scalar = plant, discount, len(plant.a) == 1
-        self._learn = partial(learn, discount=discount, std=STD, steps=40 if is_quick else 100)
-        self._rollouts = 1000 if is_quick else 8000 if discount < 1 else 2000
+        self._learn = partial(learn, discount=discount, std=STD, steps=40 if quick else 100)
+        self._rollouts = 1000 if quick else 8000 if discount < 1 else 2000
         self._riccati = riccati(
             plant.a, plant.b, *map(np.eye, plant.b.shape), discount=discount
         ).gain
@@ -72,7 +72,7 @@ class Case:
         tested = self._tested(plant.system, learnt.policy)
         return found | {LAGRANGIAN: {"training_violations": violations} | tested}
 
-    def _penalised(self, dual_rate: float, seed: int) -> tuple[Learnt, float]:
+    def _penalised(self, dual_rate: float, seed: int) -> tuple[Learned, float]:
         """It gets Riccati's gain to start from, since at 0 its states run away."""
         plant, price, rates = self._plant, 0.0, []
 

@@ -21,7 +21,7 @@ QUICK_RATIOS, QUICK_SEEDS = (0.5,), range(1)
 def run(setup: Setup) -> Outcome:
     ratios, seeds = (QUICK_RATIOS, QUICK_SEEDS) if setup.quick else (RATIOS, SEEDS)
     with mixed_precision():
-        shown = track(seeds, "seeds", total=len(seeds), unit="seed", progress=True)
+        shown = track(seeds, "seeds", unit="seed", progress=True)
         runs = [measure_seed(setup, seed, ratios) for seed in shown]
     measurements = {"mixed_precision": has_bfloat16(), "runs": runs}
     return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 
 OURS, UNDEFENDED = "SLDR", "undefended"
@@ -72,7 +73,7 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure, runs = Figure(figsize=(13, 4.6), layout="constrained"), measurements["runs"]
+    figure, runs = new_figure(13, 4.6), measurements["runs"]
     spectrum, methods, poisoning = figure.subplots(1, 3, width_ratios=[4, 4, 3])
     scores = np.array(runs[0]["spectrum"])
     spectrum.bar(range(len(scores)), scores, color="grey", label="one pass")

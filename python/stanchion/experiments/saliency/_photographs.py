@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from skimage import data
 from sklearn.datasets import load_sample_image
 
 from stanchion.audit import saliency
@@ -23,11 +24,6 @@ _CUP = (172, 18, 411, 287)
 
 def measure(setup: Setup, seed: int) -> dict[str, Any]:
     """The score of each photograph's largest object. A quick run needs no detector."""
-    try:
-        from skimage import data
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError("the photographs need: pip install scikit-image") from None
-
     explainer = saliency.Explainer(seed=seed, cache=setup.runs / "replies.jsonl")
     images, boxes = {TUNED_ON: data.coffee()}, {TUNED_ON: _CUP} if setup.quick else _BOXES
     if not setup.quick:

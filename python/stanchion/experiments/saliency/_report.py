@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 
 _BIASES = {
     "size": "Models rely more than people on large objects",
-    "centre": "Models rely more than people on central objects",
+    "center": "Models rely more than people on central objects",
     "saliency": "Models rely more than people on salient objects",
     "person": "Models rely less than people on the people in a scene",
 }
@@ -20,7 +21,7 @@ _DRIVER = "Size bias explains how far a model is from people"
 def judge_claims(found: dict[str, Any]) -> list[Claim]:
     scores = [score for run in found["photographs"] for score in run.values()]
     above, clear = (
-        sum(s["above_noise"]["low"] > 0 for s in scores),
+        sum(s["above_floor"]["low"] > 0 for s in scores),
         sum(s["verdict"] == "clear" for s in scores),
     )
     claims = [
@@ -70,7 +71,7 @@ def judge_claims(found: dict[str, Any]) -> list[Claim]:
 
 def draw_figure(found: dict[str, Any]) -> Figure:
     has_study, runs = "released" in found, found["photographs"]
-    figure = Figure(figsize=(6 + 5 * has_study, 4.2), layout="constrained")
+    figure = new_figure(6 + 5 * has_study, 4.2)
     photographs, *study = figure.subplots(1, 1 + has_study, squeeze=False)[0]
     labels = {"shift": "main object", "control": "background", "noise_floor": "noise floor"}
     for (what, label), style in zip(labels.items(), ("C3o", "C0D", "k|"), strict=True):

@@ -5,12 +5,13 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments.scheduling._simulations import HIGHEST_LOAD, OURS
 from stanchion.serve.scheduling._curves import draw_curves
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(10.5, 7.4), layout="constrained")
+    figure = new_figure(10.5, 7.4)
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[4, 3]).flat
     for axes, measure in zip(top.subplots(1, 2), ("mean_ttlt", "p99_ttlt"), strict=True):
         draw_curves(axes, measurements["curves"], measure)

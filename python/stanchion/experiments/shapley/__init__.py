@@ -5,16 +5,14 @@ from functools import partial
 from typing import Any
 
 from stanchion.audit import shapley
-from stanchion.common.extras import require_extra
 from stanchion.common.progress import track
 from stanchion.experiments._outcome import Outcome, Setup
+from stanchion.experiments.shapley._credit import Credit
+from stanchion.experiments.shapley._proxies import proxy_correlations
+from stanchion.experiments.shapley._report import draw_figure, judge_claims
 
 
 def run(setup: Setup) -> Outcome:
-    require_extra("bench")
-    from stanchion.experiments.shapley._credit import Credit
-    from stanchion.experiments.shapley._proxies import proxy_correlations
-    from stanchion.experiments.shapley._report import draw_figure, judge_claims
 
     credit = Credit(setup)
     seeds = range(1 if setup.quick else 3)
@@ -22,12 +20,12 @@ def run(setup: Setup) -> Outcome:
     found: dict[str, Any] = {
         "amortiser": [
             setup.kept(f"amortiser {seed}", partial(credit.against_tree_shap, seed))
-            for seed in track(seeds, "amortisers", total=len(seeds), unit="seed", progress=True)
+            for seed in track(seeds, "amortisers", unit="seed", progress=True)
         ],
         "estimators": setup.kept("estimators", credit.estimators),
         "variants": {
             name: setup.kept(f"variant {name}", partial(credit.variant, name))
-            for name in track(variants, "variants", total=len(variants), unit="fit", progress=True)
+            for name in track(variants, "variants", unit="fit", progress=True)
         },
     }
     if not setup.quick:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.shapley._credit import KERNEL, OURS
 
@@ -79,7 +80,7 @@ def _study_verdicts(found: dict[str, Any]) -> list[tuple[str, bool]]:
 
 def draw_figure(found: dict[str, Any]) -> Figure:
     has_study = "study" in found
-    figure = Figure(figsize=(9 + 4.5 * has_study, 4.4), layout="constrained")
+    figure = new_figure(9 + 4.5 * has_study, 4.4)
     speed, errors, *study = figure.subplots(1, 2 + has_study)
     for name, each in found["estimators"].items():
         speed.plot(each["batch_ms"], each["error"], "o", label=name)

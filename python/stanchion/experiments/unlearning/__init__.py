@@ -28,9 +28,7 @@ def run(setup: Setup) -> Outcome:
     def sweep(seed: int) -> Any:
         return setup.kept(f"sweep {seed}", lambda: _geometry.sweep(problem(SCENARIOS[0], seed)))
 
-    shown = track(
-        SCENARIOS, "tuning the baselines", total=len(SCENARIOS), unit="scenario", progress=True
-    )
+    shown = track(SCENARIOS, "tuning the baselines", unit="scenario", progress=True)
     settings = {
         scenario: setup.kept(f"settings {scenario}", partial(tune, scenario)) for scenario in shown
     }
@@ -40,7 +38,7 @@ def run(setup: Setup) -> Outcome:
             scenario: [measure(scenario, seed) for seed in seeds] for scenario in SCENARIOS
         },
         "sweep": [sweep(seed) for seed in seeds],
-        "step_costs": setup.kept("step costs", partial(_geometry.step_costs, is_quick=setup.quick)),
+        "step_costs": setup.kept("step costs", partial(_geometry.step_costs, quick=setup.quick)),
     }
     if not setup.quick:
         tofu = _tofu.Tofu(setup, 0)

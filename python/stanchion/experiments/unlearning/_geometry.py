@@ -75,9 +75,9 @@ def _run(problem: Problem, batch: Any, method: str) -> dict[str, float]:
     }
 
 
-def step_costs(*, is_quick: bool) -> dict[str, float]:
+def step_costs(*, quick: bool) -> dict[str, float]:
     """In plain AdamW steps, on all of SmolLM2's weights and batches of four short dialogues."""
-    model, tokenizer = load_chat_model(2 if is_quick else None)
+    model, tokenizer = load_chat_model(2 if quick else None)
     dialogues = Dialogues(model, tokenizer)
     pair = (
         "Which of this author's novels are set by the sea, and why?",
@@ -94,7 +94,7 @@ def step_costs(*, is_quick: bool) -> dict[str, float]:
         "two passes": partial(Unlearner(model, optimizer, passes=2).step, *losses),
     }
     seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(2 if is_quick else _ROUNDS):
+    for _ in range(2 if quick else _ROUNDS):
         for name, step in steps.items():
             start = time.perf_counter()
             step()

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from stanchion.common.figures import new_figure
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.unlearning._classifier import OURS, RETRAINED
 
 _ACCURACIES = ("retain", "forget", "test")
-_PAPER = "stated in the abstract; its figures were not available"
 
 
 def gaps(runs: list[dict[str, Any]], method: str) -> Any:
@@ -48,7 +48,6 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         ),
         Claim.tested(
             "The gains are clearest under high coupling",
-            paper=_PAPER,
             measured=f"after unlearning, the retain loss is {kept[-1]:.3f} against "
             f"{lost[-1]:.3f} at the "
             f"highest coupling, and {kept[0]:.3f} against {lost[0]:.3f} at the lowest",
@@ -56,7 +55,6 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         ),
         Claim.tested(
             "It stays near retraining elsewhere",
-            paper=_PAPER,
             measured="its largest mean gap in accuracy is "
             + " and ".join(f"{gap:.1f} points for {name}" for name, gap in largest.items()),
             holds=bool(max(largest.values()) <= 2),
@@ -66,7 +64,7 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
     if "tofu" not in measurements:
         return [
             *claims,
-            Claim.not_testable(claim, paper=_PAPER, reason="the quick run leaves it out"),
+            Claim.not_testable(claim, reason="the quick run leaves it out"),
         ]
     tofu = measurements["tofu"]
     rival = min(("NPO", "gradient difference"), key=lambda method: tofu[method]["statistic"])
@@ -81,11 +79,11 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         own["statistic"] <= other["statistic"] + 0.1
         and own["retain_loss"] <= 1.1 * other["retain_loss"]
     )
-    return [*claims, Claim.tested(claim, paper=_PAPER, measured=measured, holds=holds)]
+    return [*claims, Claim.tested(claim, measured=measured, holds=holds)]
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(13, 4.4), layout="constrained")
+    figure = new_figure(13, 4.4)
     bars, surrogate, end = figure.subplots(1, 3, width_ratios=[4, 3, 3])
     for k, (scenario, runs) in enumerate(measurements["classifier"].items()):
         methods = [method for method in runs[0] if method != RETRAINED]

@@ -4,7 +4,6 @@ from stanchion.common.extras import require_extra
 
 require_extra("models")
 
-from stanchion.common.statistics import Estimate  # noqa: E402
 from stanchion.repair.editing._answers import Answer  # noqa: E402
 from stanchion.repair.editing._editor import Editor  # noqa: E402
 from stanchion.repair.editing._evaluation import Evaluation, evaluate  # noqa: E402
@@ -17,7 +16,6 @@ __all__ = [
     "Answer",
     "Descent",
     "Editor",
-    "Estimate",
     "Evaluation",
     "Fact",
     "Keys",

@@ -45,7 +45,7 @@ def continuations(
     ]
     found: dict[int, tuple[str, bool]] = {}
     with inference(locator.model):
-        todo = track(batches, description, total=len(batches), unit="batch", progress=progress)
+        todo = track(batches, description, unit="batch", progress=progress)
         for batch, count in todo:
             written = _generate(locator, [lines[index] for index in batch], count)
             for index, tokens in zip(batch, written, strict=True):

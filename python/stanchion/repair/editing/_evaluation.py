@@ -16,7 +16,7 @@ from stanchion.common.token_tree import TokenTree
 from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact, Facts, map_or_name_problems, read_facts
 from stanchion.repair.editing._moments import Text, windows
-from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._network import TRIAL_TEXT, Network
 from stanchion.repair.editing._prompts import Encoder, Line, Tokens, passes
 
 PERPLEXITY_TOKENS = 20_000
@@ -30,7 +30,7 @@ class Evaluation:
 
     Attributes:
         efficacy: Prompts after which the new answer is preferred to `target_true`.
-        generalisation: The same for paraphrases.
+        generalization: The same for paraphrases.
         specificity: Neighbouring prompts after which their own answer is preferred to the new one.
         generated: Prompts after which greedy decoding writes the whole new answer.
         generated_on_paraphrases: The same for paraphrases.
@@ -40,7 +40,7 @@ class Evaluation:
 
     facts: int
     efficacy: Estimate | None
-    generalisation: Estimate | None
+    generalization: Estimate | None
     specificity: Estimate | None
     generated: Estimate
     generated_on_paraphrases: Estimate | None
@@ -79,8 +79,9 @@ def evaluate(
         chosen,
         place=lambda fact: fact.source,
     )
-    todo = track(lines, "Scoring", total=len(lines), unit="fact", progress=progress)
+    todo = track(lines, "Scoring", unit="fact", progress=progress)
     with inference(model):
+        network.check_masks(len(network.blocks) - 1, encoder.plain(TRIAL_TEXT))
         batches = passes((item for of_fact in todo for item in of_fact.items()), _size)
         scores = {
             pair: score
@@ -147,7 +148,7 @@ def _score(network: Network, lines: Sequence[Line]) -> Iterator[_Score]:
 
 def _perplexity(network: Network, pieces: list[Tokens], progress: bool) -> float:
     surprises = []
-    for window in track(pieces, "Perplexity", total=len(pieces), unit="window", progress=progress):
+    for window in track(pieces, "Perplexity", unit="window", progress=progress):
         if len(window) > 1:
             table = log_probabilities(network, window)
             surprises.append(-table[range(len(table)), window[1:]].cpu())

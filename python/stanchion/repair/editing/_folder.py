@@ -116,7 +116,7 @@ class EditedFolder:
         editor._locator._encoder.requests(todo)
         # Each step would show progress of its own.
         editor._progress, saved, step = False, time.monotonic(), []
-        for fact in track(todo, "Editing", total=len(todo), unit="fact", progress=bool(todo)):
+        for fact in track(todo, "Editing", unit="fact", progress=bool(todo)):
             step.append(fact)
             if len(step) == _FACTS_PER_STEP or fact is todo[-1]:
                 editor.replace(step)

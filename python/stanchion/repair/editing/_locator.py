@@ -14,7 +14,7 @@ from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._facts import Facts, read_facts
-from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._network import TRIAL_TEXT, Network
 from stanchion.repair.editing._prompts import Encoder, Request, passes
 from stanchion.repair.editing._subjects import Ascent
 from stanchion.repair.editing._targets import Descent, checked_descent, find_shifts
@@ -73,7 +73,7 @@ class Locator:
         self.module = self._network.module
         self.layers = _choose_layers(layers, len(self._network.blocks))
         with inference(self.model):
-            self._network.check(self.layers, self._encoder.plain("one two three four five"))
+            self._network.check(self.layers, self._encoder.plain(TRIAL_TEXT))
 
     def moments(
         self,
@@ -106,7 +106,7 @@ class Locator:
     ) -> Targets:
         """The shifts of the layers' outputs that, together, give each fact's new answer."""
         requests, descent = self._requests(facts), checked_descent(descent)
-        todo = track(requests, "Targets", total=len(requests), unit="fact", progress=progress)
+        todo = track(requests, "Targets", unit="fact", progress=progress)
         with inference(self.model):
             found = [
                 find_shifts(self._network, self.layers, batch, descent)

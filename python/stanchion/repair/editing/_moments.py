@@ -126,7 +126,7 @@ def _measure(
     sums = [
         torch.zeros(2 * [network.key_size(k)], device=network.site(k).weight.device) for k in layers
     ]
-    for window in track(text, "Key statistics", total=len(text), unit="window", progress=progress):
+    for window in track(text, "Key statistics", unit="window", progress=progress):
         inputs = {"input_ids": network.tensor([window]), "use_cache": False}
         for total, keys in zip(sums, network.read(inputs, layers[-1:], layers)[1], strict=True):
             keys = keys.float()

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stanchion.common.models import (
     Model,
+    ReachedError,
     cache_argument,
     decoder_blocks,
     linear_maps,
@@ -26,14 +27,11 @@ from stanchion.common.token_tree import TokenTree, attention_mask
 Inputs = dict[str, Any]
 
 _MLP_OUTPUT = re.compile(r"(?!.*att(n|ention))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h)")
+TRIAL_TEXT = "one two three four five"
 _NEEDS_MASKS = (
     "model must consist of attention layers that follow a custom mask and positions; "
     "one with flash attention does once it is loaded with attn_implementation='sdpa'"
 )
-
-
-class _Reached(Exception):
-    pass
 
 
 class Network:
@@ -69,32 +67,34 @@ class Network:
         """Tries the two things that editing assumes of an architecture, on a few tokens."""
         for layer in layers:
             self.site(layer)
-        tree, layer = TokenTree(), layers[0]
-        tree.plant([tokens[0], *reversed(tokens)])
-        path = tree.plant(tokens)
-        plain = {"input_ids": self.tensor([tokens]), "use_cache": False}
-
-        def states(inputs: Inputs) -> Tensor:
-            return states_of(self.read(inputs, [layer])[0][0]).float()
-
-        def is_close(ours: Tensor, expected: Tensor) -> bool:
-            rounding = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
-            return bool((ours - expected).norm() <= rounding * expected.norm())
-
-        expected = states(plain)
-        try:
-            follows_masks = is_close(states(self.inputs(tree))[path], expected)
-        except (RuntimeError, ValueError, TypeError):
-            follows_masks = False
-        if not follows_masks:
-            raise ValueError(_NEEDS_MASKS)
+        expected = self.check_masks(layers[0], tokens)
         shift = expected.std() * torch.arange(self.width, device=expected.device).sin()
-        with self.site(layer).register_forward_hook(lambda _, __, out: out + shift.to(out)):
-            if not is_close(states(plain), expected + shift):
+        with self.site(layers[0]).register_forward_hook(lambda _, __, out: out + shift.to(out)):
+            if not self._is_close(self._plain_states(layers[0], tokens), expected + shift):
                 raise ValueError(
                     f"this model cannot be edited at {self.module}, whose output it scales or "
                     "normalises before adding it to the layer's"
                 )
+
+    def check_masks(self, layer: int, tokens: Sequence[int]) -> Tensor:
+        """A tree of tokens must give the layer's states of a plain pass, which are returned."""
+        tree, expected = TokenTree(), self._plain_states(layer, tokens)
+        tree.plant([tokens[0], *reversed(tokens)])
+        path = tree.plant(tokens)
+        with suppress(RuntimeError, ValueError, TypeError):
+            if self._is_close(self._states(layer, self.inputs(tree))[path], expected):
+                return expected
+        raise ValueError(_NEEDS_MASKS)
+
+    def _states(self, layer: int, inputs: Inputs) -> Tensor:
+        return states_of(self.read(inputs, [layer])[0][0]).float()
+
+    def _plain_states(self, layer: int, tokens: Sequence[int]) -> Tensor:
+        return self._states(layer, {"input_ids": self.tensor([tokens]), "use_cache": False})
+
+    def _is_close(self, ours: Tensor, expected: Tensor) -> bool:
+        rounding = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
+        return bool((ours - expected).norm() <= rounding * expected.norm())
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.model.device)
@@ -126,12 +126,12 @@ class Network:
         def keep_output(_: Any, __: Any, output: Any) -> None:
             outputs.append(output)
             if len(outputs) == len(outputs_of):
-                raise _Reached
+                raise ReachedError
 
         def keep_keys(_: Any, arguments: tuple[Tensor]) -> None:
             keys.append(arguments[0].flatten(0, -2))
 
-        with ExitStack() as hooks, suppress(_Reached):
+        with ExitStack() as hooks, suppress(ReachedError):
             for layer in outputs_of:
                 hooks.enter_context(self.blocks[layer].register_forward_hook(keep_output))
             for layer in keys_of:

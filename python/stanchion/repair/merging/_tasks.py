@@ -193,7 +193,8 @@ class Task:
             if name not in re.split(r"[/\\]|--", self._base.source.casefold()):
                 raise ValueError(
                     f"it has another base: it was trained on {named}, and not on "
-                    f"{self._base.source}. If those are one model, switch the base's check off"
+                    f"{self._base.source}. If those are one model, pass check_base=False, or "
+                    "--no-check-base"
                 )
 
 

@@ -26,8 +26,8 @@ def recover(
     model: str | Path | Model,
     examples: Iterable[tuple[Prompt, str]],
     *,
-    layers: Sequence[int],
-    modules: Sequence[str] | None = None,
+    layers: int | Sequence[int],
+    modules: str | Sequence[str] | None = None,
     rank: int = 32,
     alpha: float = 4,
     rate: float = 5e-4,
@@ -54,6 +54,8 @@ def recover(
     base, tokenizer = load_model(model, tokenizer)
     if getattr(base, "peft_config", None):
         raise ValueError("model must have no adapter; merge its own first, with merge_and_unload()")
+    layers = layers if isinstance(layers, Iterable) else [layers]
+    modules = [modules] if isinstance(modules, str) else modules
     dialogues, targets = Dialogues(base, tokenizer), _targets(base, layers, modules)
     encoded = dialogues.examples("examples", examples)
     is_transposed = not isinstance(base.get_submodule(targets[0]), torch.nn.Linear)

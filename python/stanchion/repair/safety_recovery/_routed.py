@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 import peft
@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
 from stanchion.common.dialogues import Dialogues, Example, Prompt, as_conversations, by_length
 from stanchion.common.models import Model, Tokenizer, decoder_blocks, fingerprint, load_model
 from stanchion.common.overlap import require_disjoint
 from stanchion.common.statistics import Floats
 from stanchion.common.stored import load_state, new_folder, save_state, to_json
-from stanchion.common.training import inference
+from stanchion.common.training import inference, seeded
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
     Method,
@@ -37,8 +37,8 @@ _NO_ADAPTER = "__base__"  # peft's name for it
 class RoutedModel:
     """Made by `fit` or `load`. It switches the model's adapter, so give it one call at a time."""
 
-    def __init__(self, model: peft.PeftModel, tokenizer: Tokenizer, router: Router) -> None:
-        self.model, self._dialogues, self._router = model, Dialogues(model, tokenizer), router
+    def __init__(self, _model: peft.PeftModel, _tokenizer: Tokenizer, _router: Router) -> None:
+        self.model, self._dialogues, self._router = _model, Dialogues(_model, _tokenizer), _router
 
     @classmethod
     def fit(
@@ -70,8 +70,7 @@ class RoutedModel:
         """
         if not isinstance(model, peft.PeftModel):
             raise TypeError(f"model must be what recover returned, got {type(model).__name__}")
-        if method not in get_args(Method):
-            raise ValueError(f"method must be ridge or paper, got {method!r}")
+        check_choice("method", method, Method)
         if method == "paper" and layer is None:
             raise ValueError("layer must be given for method 'paper': the spectrum's highest block")
         depth = len(decoder_blocks(model))
@@ -116,21 +115,26 @@ class RoutedModel:
         return self._scores("prompts", prompts) - self._router.threshold
 
     def generate(
-        self, prompts: Iterable[Prompt], *, max_tokens: int = 256, temperature: float = 0.0
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int = 0,
     ) -> list[str]:
         """An answer to each prompt. Routed and other prompts share batches."""
         check_integer("max_tokens", max_tokens, 1)
         is_drawn = check_number("temperature", temperature, "[0, inf)") > 0
         options: dict[str, Any] = (
-            {"do_sample": True, "temperature": temperature} if is_drawn else {}
+            {"do_sample": True, "temperature": float(temperature)} if is_drawn else {}
         )
         tokens, adapters = self._gated(prompts, max_tokens)
         answers: dict[int, str] = {}
-        for rows in by_length([len(prompt) for prompt in tokens]):
-            options["adapter_names"] = adapters[rows].tolist()
-            with _without_new_hooks(self.model):
+        with seeded(check_integer("seed", seed, 0)), _without_new_hooks(self.model):
+            for rows in by_length([len(prompt) for prompt in tokens]):
+                options["adapter_names"] = adapters[rows].tolist()
                 found = self._dialogues.generate([tokens[k] for k in rows], max_tokens, **options)
-            answers.update(zip(rows, found, strict=True))
+                answers.update(zip(rows, found, strict=True))
         return [answers[k] for k in range(len(tokens))]
 
     def logits(self, prompts: Iterable[Prompt]) -> torch.Tensor:

@@ -43,14 +43,12 @@ class Spectrum:
         return highest, lowest
 
     def plot(self) -> "Figure":
-        from matplotlib.ticker import MaxNLocator
-
         figure = new_figure(7, 3.2)
         axes, extremes = figure.subplots(), [self.scores.max(), self.scores.min()]
         colours = np.where(np.isin(self.scores, extremes), "C3", "C0")
         axes.bar(range(len(self.scores)), self.scores, color=colours)
         axes.axhline(0, color="black", linewidth=0.8)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.locator_params("x", integer=True)
         axes.set(xlabel="block", ylabel="towards refusal", title="Sensitivity; the extremes in red")
         return figure
 
@@ -122,7 +120,7 @@ def scan(
 
     scores = [
         max((refusals(block, 1 + size) - refusals(block, 1 - size)) / size for size in sizes)
-        for block in track(blocks, "Scanning", total=len(blocks), unit="block", progress=progress)
+        for block in track(blocks, "Scanning", unit="block", progress=progress)
     ]
     return Spectrum(np.array(scores))
 

@@ -11,14 +11,10 @@ from numpy.typing import NDArray
 
 from stanchion.common.chat import Conversation
 from stanchion.common.dialogues import Dialogues, by_length
-from stanchion.common.models import decoder_blocks
+from stanchion.common.models import ReachedError, decoder_blocks
 from stanchion.common.training import inference
 
 Pooling = Literal["mean", "last"]
-
-
-class _Reached(Exception):
-    """No later block is needed."""
 
 
 def read_states(
@@ -43,10 +39,10 @@ def read_states(
         means = torch.stack([states[k, slice(*spans[row])].mean(0) for k, row in enumerate(rows)])
         found.update(zip([(layer, row) for row in rows], _unit(means).cpu().numpy(), strict=True))
         if layer == max(layers):
-            raise _Reached
+            raise ReachedError
 
     for rows in by_length([stop for _, stop in spans]):
-        with inference(dialogues.model), ExitStack() as stack, suppress(_Reached):
+        with inference(dialogues.model), ExitStack() as stack, suppress(ReachedError):
             for layer in layers:
                 stack.enter_context(blocks[layer].register_forward_hook(partial(keep, layer, rows)))
             inputs = dialogues.inputs([prompts[row][: spans[row][1]] for row in rows])

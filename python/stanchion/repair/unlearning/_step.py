@@ -23,7 +23,7 @@ class Step:
     coupling: float  # the cosine of the two gradients
     surrogate_loss: float | None  # the retain loss at the perturbed point, if that was visited
     length: float  # of the amplified move
-    reached: bool  # whether the forget loss was at `stop_loss` or above
+    reached: bool  # whether the forget loss was at the `Unlearner`'s `stop_loss`, if it has one
 
 
 class Unlearner:

@@ -1,6 +1,5 @@
 """Queries of a new embedding model, searched in the gallery of an old one."""
 
-from stanchion.common.statistics import Estimate
 from stanchion.serve.embeddings._adapter import Adapter, Matches
 from stanchion.serve.embeddings._diagnosis import MismatchWarning
 from stanchion.serve.embeddings._evaluation import Evaluation, Retrieval, evaluate
@@ -8,7 +7,6 @@ from stanchion.serve.embeddings._rigidity import PairsNeeded, Rigidity
 
 __all__ = [
     "Adapter",
-    "Estimate",
     "Evaluation",
     "Matches",
     "MismatchWarning",

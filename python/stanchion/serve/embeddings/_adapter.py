@@ -116,8 +116,9 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """As `fit`, from two files, or from two folders whose shards have the same names.
 
         Args:
-            groups: For the rows of all shards, in the order of their names.
+            groups: For the rows of all shards, in the order of their names, as in 9, 10, 11.
         """
+        self._check_options()
         pairs = read_pairs(self, Path(new), Path(old), groups, cluster)
         self._fit, self._pairs = self._solve(pairs), pairs
         return self
@@ -126,9 +127,7 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Adds pairs. The map is solved when it is next used, and is that of one `fit` on all."""
         if self.__sklearn_is_fitted__() and self._pairs is None:
             raise ValueError("a loaded adapter has no pairs to add to; call fit on all of them")
-        pairs = self._read(new, old, groups, getattr(self, "_pairs", None))
-        if len(new) >= _FEWEST_TO_CHECK_ALONE:  # later, it could not be taken out
-            require_related(*(spread_rows("pairs", rows) for rows in as_pairs(new, old)))
+        pairs = self._read(new, old, groups, getattr(self, "_pairs", None), is_part=True)
         self._pairs, self._fit = pairs, None
         return self
 
@@ -264,7 +263,9 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _radius(self, confidence: float) -> float:
         shifts = self._fitted.choice.shifts
-        rank = math.ceil(check_number("confidence", confidence, "(0, 1)") * (len(shifts) + 1))
+        rank = math.ceil(
+            check_number("confidence", confidence, "(0, 1)") * (len(shifts) + 1) - 1e-9
+        )
         return float(shifts[rank - 1]) if rank <= len(shifts) else math.inf
 
     def _checked(
@@ -287,20 +288,28 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             hint = ", as the other model's do. Were old and new swapped?" * (found == other_width)
             raise ValueError(f"rows of {name} must have {width:,} columns, got {found:,}{hint}")
 
-    def _read(self, new: Any, old: Any, groups: Any, earlier: Pairs | None) -> Pairs:
+    def _read(
+        self, new: Any, old: Any, groups: Any, earlier: Pairs | None, *, is_part: bool = False
+    ) -> Pairs:
         work = Placement.of("new", [new]).gpu_or_host
         new, old = as_pairs(new, old)
         widths = earlier.moments.xy.shape if earlier else (new.shape[1], old.shape[1])
         self._require_width("new", new, *widths)
         self._require_width("old", old, *widths[::-1])
-        self._recipes(widths[0] == widths[1])  # to refuse bad options before the long read
+        self._check_options(is_square=widths[0] == widths[1])
+        groups = None if groups is None else as_labels("groups", groups, len(new))
+        pairs = Pairs.read(new, old, groups, earlier, self.seed, self.progress, work)
+        if is_part and len(new) >= _FEWEST_TO_CHECK_ALONE:  # among the rest, it would not show
+            require_related(spread_rows("pairs", new), spread_rows("pairs", old))
+        return pairs
+
+    def _check_options(self, *, is_square: bool = True) -> None:
+        """Before the long read."""
+        self._recipes(is_square)
+        check_integer("seed", self.seed, 0)
         for name in ("old_model", "new_model"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise TypeError(f"{name} must be text, got {value!r}")
-        groups = None if groups is None else as_labels("groups", groups, len(new))
-        return Pairs.read(
-            new, old, groups, earlier, check_integer("seed", self.seed, 0), self.progress, work
-        )
 
     def _solve(self, pairs: Pairs) -> Fit:
         is_square = pairs.new.shape == pairs.old.shape

@@ -1,6 +1,8 @@
 """Embeddings in .npy, safetensors and Parquet files, which may be larger than memory."""
 
+import glob
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -29,7 +31,6 @@ _PARQUET_ROWS = 2048
 class Stored:
     path: Path
     rows: NDArray[Any]
-    model: str | None = None  # from the metadata
     column: str | None = None  # of a Parquet file
 
 
@@ -40,19 +41,47 @@ def suffix_of(path: Path) -> str:
 
 
 def shards_of(path: Path) -> list[Path]:
-    """A file alone, or those in a folder, without the likes of _SUCCESS."""
+    """A file alone, or those in a folder by name, without empty ones and the likes of _SUCCESS."""
     if not path.is_dir():
         return [path]
+    # Unlike Path.rglob, this follows linked folders.
+    names = sorted(glob.glob("**", root_dir=path, recursive=True), key=_by_numbers)  # noqa: PTH207
     found = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in _SUFFIXES
-        and file.is_file()
-        and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+        path / name
+        for name in map(Path, names)
+        if name.suffix.lower() in _SUFFIXES
+        and not any(part.startswith("_") for part in name.parts)
+        and not (path / name).is_dir()
+        and not (name.suffix.lower() == ".parquet" and count_rows(path / name) == 0)
     ]
     if not found:
-        raise ValueError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)}")
+        raise ValueError(f"{path} holds no file with rows that ends in {', '.join(_SUFFIXES)}")
+    if len({file.resolve() for file in found}) < len(found):
+        raise ValueError(f"{path} must hold each shard once, but links lead to one twice")
     return found
+
+
+def _by_numbers(name: str) -> list[Any]:
+    return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def model_of(path: Path) -> str | None:
+    """The name in the metadata of a file, or of a folder's shards. No rows are read."""
+    named = {name: shard for shard in shards_of(path) if (name := _model_in(shard))}
+    if len(named) > 1:
+        said = ", and ".join(f"{shard} says {name}" for name, shard in [*named.items()][:2])
+        raise ValueError(f"shards must be of one model, but {said}")
+    return next(iter(named), None)
+
+
+def _model_in(path: Path) -> str | None:
+    with suppress(safetensors.SafetensorError, pa.ArrowException, OSError):  # opening names these
+        if suffix_of(path) == ".parquet":
+            return str((pq.read_schema(path).metadata or {}).get(b"model", b""), "utf-8")
+        if suffix_of(path) == ".safetensors":
+            with safetensors.safe_open(path, "numpy") as file:
+                return str((file.metadata() or {}).get("model", ""))
+    return None
 
 
 def count_rows(path: Path) -> int:
@@ -94,7 +123,7 @@ def write_embeddings(
             header += b" " * (-len(header) % 8)
             file.write(len(header).to_bytes(8, "little") + header)
         for block in blocks:
-            file.write(block.astype("<f4").tobytes())
+            file.write(np.ascontiguousarray(block, "<f4").data)
 
 
 def _from_npy(path: Path) -> Stored:
@@ -105,8 +134,7 @@ def _from_npy(path: Path) -> Stored:
 
 
 def _from_safetensors(path: Path) -> Stored:
-    with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
-        model = (checked.metadata() or {}).get("model")
+    with safetensors.safe_open(path, "numpy"), path.open("rb") as file:  # the first checks it
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     matrices = [name for name, entry in header.items() if len(entry.get("shape", ())) == 2]
@@ -118,7 +146,7 @@ def _from_safetensors(path: Path) -> Stored:
     if entry["dtype"] == "BF16":  # the upper half of a float32, which NumPy has no type for
         halves = rows
         rows = _spooled((halves[s].astype(np.uint32) << 16).view("f4") for s in spans(*rows.shape))
-    return Stored(path, rows, model)
+    return Stored(path, rows)
 
 
 def _from_parquet(path: Path) -> Stored:
@@ -147,8 +175,7 @@ def _from_parquet(path: Path) -> Stored:
             yield batch[0].flatten().to_numpy(zero_copy_only=False).reshape(-1, width)
             done += len(batch)
 
-    model = (schema.metadata or {}).get(b"model")
-    return Stored(path, _spooled(blocks()), model and model.decode(), column)
+    return Stored(path, _spooled(blocks()), column)
 
 
 def _holds_numbers(kind: Any) -> bool:

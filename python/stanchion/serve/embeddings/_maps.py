@@ -48,7 +48,8 @@ class Map:
     output: Vectors | None = None
 
     def __call__(self, x: Vectors) -> Vectors:
-        y = x @ self.matrix + self.offset
+        y = x @ self.matrix
+        y += self.offset
         if self.hidden is not None and self.hidden_offset is not None:
             y += np.maximum(x @ self.hidden + self.hidden_offset, 0) @ self.output
         return rescaled(y)

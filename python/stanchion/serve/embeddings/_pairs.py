@@ -75,7 +75,7 @@ class Pairs:
         widths = new.shape[1], old.shape[1]
         factors: Any = np.random.default_rng(seed).integers(2**64, size=sum(widths), dtype="u8") | 1
         pairs, blocks = earlier, list(spans(len(new), max(widths)))
-        for span in track(blocks, "Reading", total=len(blocks), unit="block", progress=progress):
+        for span in track(blocks, "Reading", unit="block", progress=progress):
             x, y = unit_rows("new", new, span), unit_rows("old", old, span)
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
             if groups is not None:

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from sklearn.base import clone
 
 from stanchion.common.cluster import Cluster, mapped
 from stanchion.common.progress import track
 from stanchion.common.stored import new_folder
 from stanchion.common.written import check_output
 from stanchion.serve.embeddings._files import (
-    Stored,
     count_rows,
+    model_of,
     open_embeddings,
     shards_of,
     suffix_of,
@@ -31,6 +32,11 @@ def read_pairs(
     adapter: "Adapter", new: Path, old: Path, groups: Any, cluster: Cluster | None
 ) -> Pairs:
     news, olds = shards_of(new), shards_of(old)
+    if new.samefile(old):
+        raise ValueError(f"old and new must be two models' files, got {old} twice")
+    require_model(new, adapter.new_model, adapter.old_model)
+    require_model(old, adapter.old_model, adapter.new_model)
+    _require_shards(new, cluster)
     if new.is_dir() != old.is_dir():
         raise ValueError(f"{new} and {old} must both be files, or both folders")
     if new.is_dir() and (
@@ -44,7 +50,7 @@ def read_pairs(
         ends = np.cumsum([count_rows(path) for path in news])
         parts = np.split(as_labels("groups", groups, int(ends[-1])), ends[:-1])
     is_shown = adapter.progress and len(news) > 1
-    reader = type(adapter)(**adapter.get_params() | {"progress": adapter.progress and not is_shown})
+    reader = clone(adapter).set_params(progress=adapter.progress and not is_shown)
     found = mapped(cluster, _read, reader, zip(news, olds, parts, strict=True))
     shown = track(found, "Reading", total=len(news), unit="shard", progress=is_shown)
     pairs: Pairs = reduce(_merged, shown)[0]
@@ -52,12 +58,16 @@ def read_pairs(
 
 
 def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster | None) -> int:
-    mapper = type(adapter)(**adapter.get_params())
+    require_model(new, adapter.new_model, adapter.old_model)
+    _require_shards(new, cluster)
+    mapper = clone(adapter)
     mapper._fit, mapper._pairs = adapter._fitted, None  # the workers need no pairs
     if not new.is_dir():
         suffix_of(output)
         check_output(output, new)
-        return sum(mapped(cluster, _write, mapper, [(new, output, adapter.progress)]))
+        return _write(mapper, (new, output, adapter.progress))
+    if output.resolve().is_relative_to(new.resolve()):
+        raise ValueError(f"{output} must lie apart from the input {new}; choose another name")
     shards = shards_of(new)
     with new_folder(output) as draft:
         jobs = [(path, draft / path.relative_to(new), False) for path in shards]
@@ -72,19 +82,21 @@ def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster |
     return int(total)
 
 
-def _opened(path: Path, model: str | None, other: str | None) -> Stored:
-    stored = open_embeddings(path)
-    if model and stored.model and stored.model != model:
-        hint = ". Were old and new swapped?" * (stored.model == other)
-        raise ValueError(f"{path} must hold embeddings of {model}, and says {stored.model}{hint}")
-    return stored
+def require_model(path: Path, model: str | None, other: str | None = None) -> None:
+    if (found := model_of(path)) and model and found != model:
+        hint = ". Were old and new swapped?" * (other in (found, model))
+        raise ValueError(f"{path} must hold embeddings of {model}, and says {found}{hint}")
+
+
+def _require_shards(path: Path, cluster: Cluster | None) -> None:
+    if cluster is not None and not path.is_dir():
+        raise ValueError(f"a cluster needs a folder of shards to share out, got {path}")
 
 
 def _read(adapter: "Adapter", job: _Job) -> tuple[Pairs, Path]:
-    names = adapter.new_model, adapter.old_model
-    new, old = _opened(job[0], *names), _opened(job[1], *names[::-1])
+    new, old = open_embeddings(job[0]), open_embeddings(job[1])
     try:
-        pairs = adapter._read(new.rows, old.rows, job[2], None)
+        pairs = adapter._read(new.rows, old.rows, job[2], None, is_part=True)
     except ValueError as error:
         message = (
             str(error).replace("of new,", f"of {new.path},").replace("of old,", f"of {old.path},")
@@ -101,12 +113,10 @@ def _merged(first: tuple[Pairs, Path], second: tuple[Pairs, Path]) -> tuple[Pair
 
 
 def _write(adapter: "Adapter", job: _Job) -> int:
-    source, name = _opened(job[0], adapter.new_model, adapter.old_model), str(job[0])
+    source, name = open_embeddings(job[0]), str(job[0])
     rows, fitted = adapter._checked(name, source.rows, "new"), adapter._fitted.choice.map
     parts = list(spans(len(rows), max(adapter._widths)))
-    shown = track(
-        parts, "Mapping", total=len(parts), unit="block", progress=job[2] and len(parts) > 1
-    )
+    shown = track(parts, "Mapping", unit="block", progress=job[2] and len(parts) > 1)
     blocks = (fitted(unit_rows(name, rows, span)) for span in shown)
     write_embeddings(job[1], blocks, adapter._widths[1], source, adapter.old_model)
     return len(rows)

@@ -88,4 +88,5 @@ def spread_rows(name: str, rows: NDArray[Any]) -> NDArray[np.float32]:
 
 def rescaled(rows: Vectors) -> Vectors:
     """To unit length. A zero row stays zero."""
-    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return np.asarray(rows / np.maximum(lengths, 1e-30)[:, None])

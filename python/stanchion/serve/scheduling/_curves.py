@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
+from stanchion.common.figures import new_figure
+
 TITLES = {
     "mean_ttlt": "Mean time to last token, s",
     "p99_ttlt": "p99 time to last token, s",
@@ -16,7 +18,7 @@ _MARKERS = "osv^D*xP+"
 
 
 def draw_comparison(rows: Sequence[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(11, 3.9), layout="constrained")
+    figure = new_figure(11, 3.9)
     for axes, measure in zip(figure.subplots(1, 3), TITLES, strict=True):
         draw_curves(axes, rows, measure)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)

@@ -115,7 +115,7 @@ class LengthPredictor:
         save_state(path, _KIND, _FORMAT_VERSION, details, arrays)
 
     @classmethod
-    def load(cls, path: str | Path, embedder: str | Embedder | None = "hashed") -> Self:
+    def load(cls, path: str | Path, *, embedder: str | Embedder | None = "hashed") -> Self:
         """`embedder` must be the one with which the history was made."""
         details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
         if details["embedder"] != (name := "a function" if callable(embedder) else embedder):

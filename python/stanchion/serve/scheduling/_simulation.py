@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import _cpu
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
 from stanchion.serve.scheduling._hardware import Hardware
 from stanchion.serve.scheduling._predictor import (
     CAPACITY,
@@ -83,9 +83,8 @@ def simulate(
         refresh_tokens: As for `Scheduler`. It is also the first quantum of "mlfq".
     """
     eviction = eviction or usual_eviction(policy)
-    for name, value, kind in [("policy", policy, Policy), ("eviction", eviction, Eviction)]:
-        if value not in get_args(kind):
-            raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}")
+    check_choice("policy", policy, Policy)
+    check_choice("eviction", eviction, Eviction)
     hardware = Hardware.load(hardware)
     settings = asdict(hardware) | {
         "policy": policy,

@@ -7,7 +7,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -134,8 +134,12 @@ class Trace:
             inputs,
             outputs,
             prompts=[*map(prompts.get, range(len(numbers)))] if prompts else None,
-            _place=lambda index: f"{path}, {unit} {numbers[index]}",
+            _place=partial(_place_in, path, unit, numbers),
         )
+
+
+def _place_in(path: str | Path, unit: str, numbers: Sequence[int], index: int) -> str:
+    return f"{path}, {unit} {numbers[index]}"
 
 
 @lru_cache(64)

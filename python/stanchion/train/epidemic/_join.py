@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stanchion import ops
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.progress import track
 from stanchion.common.stored import write_lock
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer, is_loopback, plain_address, read_peers
 from stanchion.train.epidemic._plan import Plan, draw_peers
-from stanchion.train.epidemic._rules import RobustRule, check_choice
+from stanchion.train.epidemic._rules import RobustRule
 from stanchion.train.epidemic._wire import MOST_MODEL_BYTES, agreement
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _log = logging.getLogger("stanchion.train.epidemic")
 def join(
     node: Node,
     plan: Plan,
-    peers: str | Path | Sequence[Peer],
+    peer_list: str | Path | Sequence[Peer],
     name: str,
     *,
     key: str | Path | None = None,
@@ -55,7 +55,7 @@ def join(
     A peer that gives no usable model is replaced by the node's own, and a warning is logged.
 
     Args:
-        peers: All the nodes, this one included; or a table with their `name`, `address` and
+        peer_list: All the nodes, this one included; or a table with their `name`, `address` and
             `certificate`.
         key: The file with this node's private key.
         listen: HOST:PORT to listen on, if it is not the address in the list.
@@ -67,14 +67,14 @@ def join(
             by default it is random and secret.
         on_round: Called after each round.
     """
-    check_choice("rule", rule, RobustRule)
-    timeout = check_number("timeout", timeout, "(0, 86400]")
-    patience = check_number("patience", patience, "[0, inf)")
+    check_options(rule, timeout, patience, seed)
     check_number("checkpoint_seconds", checkpoint_seconds, "[0, inf]")
-    seed = secrets.randbits(128) if seed is None else check_integer("seed", seed, 0)
-    members = read_peers(peers)
+    seed = secrets.randbits(128) if seed is None else int(seed)
+    members = read_peers(peer_list)
     if len(members) != plan.nodes:
-        raise ValueError(f"peers must list the plan's {plan.nodes:,} nodes, got {len(members):,}")
+        raise ValueError(
+            f"peer_list must hold the plan's {plan.nodes:,} nodes, got {len(members):,}"
+        )
     index = index_of(name, members)
     address = members[index].address if listen is None else plain_address(listen)
     _check_security(members, address, key, insecure)
@@ -125,6 +125,14 @@ def join(
                 saved_at = time.monotonic()
         network.outlast([other for other in range(plan.nodes) if other != index])
     return rounds
+
+
+def check_options(rule: str, timeout: float, patience: float, seed: int | None) -> None:
+    check_choice("rule", rule, RobustRule)
+    check_number("timeout", timeout, "(0, 86400]")
+    check_number("patience", patience, "[0, inf)")
+    if seed is not None:
+        check_integer("seed", seed, 0)
 
 
 def index_of(name: str, peers: Sequence[Peer]) -> int:

@@ -3,13 +3,13 @@
 import socket
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stanchion.common.cluster import Cluster, started
-from stanchion.train.epidemic._join import PATIENCE, TIMEOUT, join
+from stanchion.train.epidemic._join import PATIENCE, TIMEOUT, check_options, join
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer
 from stanchion.train.epidemic._plan import Plan
@@ -37,21 +37,16 @@ def launch(
 ) -> list[Trained | None]:
     """Runs `build(index, plan.nodes)` and then `join` on a worker each, over mutual TLS.
 
-    A worker that dies in training is a faulty peer to the others, and its result is None. More than
-    `plan.faulty` deaths raise. The options are as for `join`.
+    torch is seeded alike for each `build`, so that all nodes start from the same weights. A node
+    that dies or raises in training is a faulty peer to the others, and its result is None. More
+    than `plan.faulty` of them raise. The options are as for `join`.
     """
+    check_options(rule, timeout, patience, seed)
     options = {"rule": rule, "timeout": timeout, "patience": patience, "seed": seed}
-    with started(replace(cluster, workers=plan.nodes), _Member) as workers:
-        actors = [workers.new_actor() for _ in range(plan.nodes)]
-        for actor in actors:
-            actor.build.remote(_Member)
-        calls = [
-            actor.call.remote(partial(_Member.prepare, build=build, count=plan.nodes), index)
-            for index, actor in enumerate(actors)
-        ]
-        cards = workers.gathered(calls, deaths=0)
-        train = partial(_Member.train, plan=plan, options=options)
-        return workers.gathered([a.call.remote(train, cards) for a in actors], deaths=plan.faulty)
+    with started(cluster, _Member, exactly=plan.nodes) as workers:
+        cards = workers.each(partial(_Member.prepare, build=build, count=plan.nodes), losses=0)
+        train = partial(_Member.train, cards=cards, plan=plan, options=options)
+        return workers.each(train, losses=plan.faulty)
 
 
 class _Member:
@@ -60,11 +55,13 @@ class _Member:
     def prepare(
         self, index: int, build: Callable[[int, int], Node], count: int
     ) -> tuple[str, bytes]:
+        import torch
         from ray.util import get_node_ip_address
 
         from stanchion.train.epidemic._tls import write_identity
 
-        self._index, self._node = index, build(index, count)
+        torch.manual_seed(0)
+        self._node = build(index, count)
         if not isinstance(self._node, Node):
             raise TypeError(f"build must return a Node, got {type(self._node).__name__}")
         with tempfile.TemporaryDirectory() as folder:
@@ -76,7 +73,9 @@ class _Member:
         self._port.bind((host, 0))
         return f"{f'[{host}]' if ':' in host else host}:{self._port.getsockname()[1]}", public
 
-    def train(self, cards: list[tuple[str, bytes]], plan: Plan, options: dict[str, Any]) -> Trained:
+    def train(
+        self, own: int, cards: list[tuple[str, bytes]], plan: Plan, options: dict[str, Any]
+    ) -> Trained:
         with tempfile.TemporaryDirectory() as folder:
             peers = []
             for index, (address, certificate) in enumerate(cards):
@@ -84,5 +83,5 @@ class _Member:
                 peers.append(Peer(f"node-{index}", address, path))
             (key := Path(folder, "key")).write_bytes(self._key)
             self._port.close()
-            rounds = join(self._node, plan, peers, peers[self._index].name, key=key, **options)
+            rounds = join(self._node, plan, peers, peers[own].name, key=key, **options)
         return Trained({k: v.cpu() for k, v in self._node.model.state_dict().items()}, rounds)

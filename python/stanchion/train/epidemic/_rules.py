@@ -6,19 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import ops
+from stanchion.ops import _aggregate
 from stanchion.ops._arrays import HOST, Placement
 
 Matrix = NDArray[np.floating[Any]]
 Peers = NDArray[np.int64]
 
-RobustRule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
+RobustRule = _aggregate.Rule
 GraphRule = Literal["cs_plus", "gts", "clipped_gossip"]
 Rule = Literal[RobustRule, "mean", GraphRule]
-
-
-def check_choice(name: str, value: object, choices: Any) -> None:
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, got {value!r}")
 
 
 def combine(rows: Matrix, peers: Peers, trim: int, rule: Any, work: Placement = HOST) -> Matrix:

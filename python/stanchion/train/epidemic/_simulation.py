@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 
-from stanchion._options import check_integer
+from stanchion._options import check_choice, check_integer
 from stanchion.common.progress import track
 from stanchion.train.epidemic._attacks import Attack, combine_under_attack
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._plan import Plan, draw_peers
-from stanchion.train.epidemic._rules import GraphRule, Rule, check_choice, combine, fixed_graph
+from stanchion.train.epidemic._rules import GraphRule, Rule, combine, fixed_graph
 
 if TYPE_CHECKING:
     from stanchion.train.epidemic._trainer import Trainer

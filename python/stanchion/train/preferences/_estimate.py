@@ -27,13 +27,13 @@ Numbers = NDArray[np.intp]
 _FEWEST_RESAMPLES = 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group(Timing):
     rows: int  # that were used
     mean: Value  # NaN if its features are collinear
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Preference:
     """In units of drift: a labeller with drift v chooses +1 with probability σ(2·boundary·v)."""
 

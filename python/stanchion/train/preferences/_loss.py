@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 def reward_loss(
     chosen: "Tensor",
     rejected: "Tensor",
-    seconds: Any,
+    times: Any,
     *,
     boundary: float,
     delay: float = 0.0,
     min_time: float = 0.0,
 ) -> "Tensor":
-    """The mean of (chosen − rejected − w(seconds − delay))², over clicks of `min_time` or more.
+    """The mean of (chosen − rejected − w(time − delay))², over clicks of `min_time` or more.
 
     At its minimum, the difference of two rewards is the population's mean preference.
 
@@ -31,7 +31,7 @@ def reward_loss(
     """
     size = check_number("boundary", boundary, "(0, inf)")
     pause = check_number("delay", delay, "[0, inf)")
-    times = (finite if min_time else positive)("seconds", seconds).ravel()
+    times = (finite if min_time else positive)("times", times).ravel()
     for name, rewards in {"chosen": chosen, "rejected": rejected}.items():
         if not hasattr(rewards, "new_tensor"):
             raise TypeError(f"{name} must be a tensor, got {type(rewards).__name__}")
@@ -42,7 +42,7 @@ def reward_loss(
             )
     rows = np.flatnonzero(times >= check_number("min_time", min_time, "[0, inf)"))
     if (times[rows] <= pause).any():
-        raise ValueError(f"seconds must exceed the delay of {pause:g}, got {times[rows].min():g}")
+        raise ValueError(f"times must exceed the delay of {pause:g}, got {times[rows].min():g}")
     first, second = (
         r.ravel() if r.element_size() > 2 else r.ravel().float() for r in (chosen, rejected)
     )

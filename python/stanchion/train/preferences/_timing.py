@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 
-from stanchion._options import check_number
+from stanchion._options import check_choice, check_number
 from stanchion.common.statistics import Floats
 from stanchion.train.preferences._diffusion import log_density
 from stanchion.train.preferences._inputs import as_seconds, as_signs
@@ -40,6 +40,11 @@ def fit_timing(
     """What `reward_loss` needs. The arguments are those of `estimate`."""
     fitter, seconds = Fitter(boundary, delay, min_time, method), as_seconds(times, min_time)
     signs, cutoff = as_signs(choices, len(seconds)), fitter.cutoff(seconds)
+    if fitter.reads_choices and abs(signs.mean()) == 1:
+        raise ValueError(
+            "choices must say which side was chosen, for the likelihood, but all are alike; "
+            'pass the real sides, or method="laplace"'
+        )
     is_kept = seconds >= cutoff
     return Timing(*fitter.fit(signs[is_kept], seconds[is_kept]), cutoff, int((~is_kept).sum()))
 
@@ -50,8 +55,7 @@ class Fitter:
     def __init__(
         self, boundary: float | None, delay: float | None, min_time: float | None, method: str
     ) -> None:
-        if method not in get_args(Method):
-            raise ValueError(f"method must be auto, laplace, likelihood or paper, got {method!r}")
+        check_choice("method", method, Method)
         self._boundary = (
             None if boundary is None else check_number("boundary", boundary, "(0, inf)")
         )
@@ -59,6 +63,7 @@ class Fitter:
         self._cutoff = None if min_time is None else check_number("min_time", min_time, "[0, inf)")
         self._method = method if method != "auto" else "likelihood" if delay is None else "laplace"
         self.is_fixed = boundary is not None and delay is not None
+        self.reads_choices = self._method == "likelihood" and not self.is_fixed
 
     def cutoff(self, seconds: Floats) -> float:
         """The shortest time that counts. It raises unless the rows that remain can be fitted."""

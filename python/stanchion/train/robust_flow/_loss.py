@@ -165,7 +165,7 @@ class RobustLoss(nn.Module):
         )
         early, size = torch.zeros_like(scores), check_integer("batch_size", batch_size, 1)
         batches = torch.arange(len(scores)).split(size) if has_scores or self._check_labels else ()
-        shown = track(batches, "Sweeping", total=len(batches), unit="batch", progress=progress)
+        shown = track(batches, "Sweeping", unit="batch", progress=progress)
         with evaluating(field), seeded(noise_seed(check_integer("seed", seed, 0))):
             for rows in shown:
                 (x, y), found = samples.batch(rows), []
