@@ -200,6 +200,6 @@ def test_the_reward_loss_is_least_where_the_estimate_is():
 
 
 def test_the_likelihood_refuses_choices_that_were_all_recoded_as_chosen():
-    _, seconds = preferences.simulate(np.zeros(500), boundary=1.25, delay=0.3)
+    _, seconds = simulate(np.zeros(500), boundary=1.25, delay=0.3)
     with pytest.raises(ValueError, match="choices must say which side"):
-        preferences.fit_timing(np.ones(500), seconds, delay=None)
+        fit_timing(np.ones(500), seconds, delay=None)
