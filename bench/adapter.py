@@ -46,7 +46,7 @@ def contest(folder: Path, rows: int, width: int) -> Contest:
         return {"ours": np.abs(np.load(folder / "ours.npy") - np.load(folder / "plain.npy")).max()}
 
     return Contest(
-        job="Fit and apply an adapter",
+        job="Fit and apply a rotation",
         size=f"{rows:,}×{width}",
         make_input=write_files,
         ours=ours,

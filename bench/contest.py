@@ -22,7 +22,7 @@ class Contest:
 
     Attributes:
         per: How many of the `unit` a call does.
-        floor: Work that no implementation can avoid, to be timed.
+        floor: The job's core, such as one read of the input, to be timed.
         operations: Or the float32 operations in it, which count at a large product's speed.
         errors: By contender. Ours is called "ours".
         targets: The speed-ups that the project aims at, by peer, or over the FASTEST.

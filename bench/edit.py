@@ -57,9 +57,10 @@ def make_calls(
 def run(_: Namespace) -> Iterator[Result]:
     usual = partial(contest, 3072, 768)
     yield hold(partial(usual, "float64", 1, 20, targets={"torch": 3}))
-    yield hold(partial(against_dense_solve, 3072, 768))
     yield hold(partial(usual, "float32", 1, 20))
     yield hold(partial(usual, "float64", 1, 20, reads=True))
+    for reads in (False, True):
+        yield hold(partial(against_dense_solve, 3072, 768, reads))
     yield hold(partial(usual, "float64", 100, 3, floor=False))
     yield hold(partial(contest, 14336, 4096, "float64", 1, 4))
 
@@ -99,7 +100,7 @@ def contest(
     )
 
 
-def against_dense_solve(width: int, outputs: int, calls: int = 10) -> Contest:
+def against_dense_solve(width: int, outputs: int, reads: bool, calls: int = 10) -> Contest:
     """MEMIT's way, which starts from the regularizer in every call."""
     regularizer = make_regularizer(width)
 
@@ -107,7 +108,7 @@ def against_dense_solve(width: int, outputs: int, calls: int = 10) -> Contest:
         torch.mm(target.T, torch.linalg.solve(torch.addmm(regularizer, key.T, key), key.T).T)
 
     return replace(
-        contest(width, outputs, "float64", 1, calls),
+        contest(width, outputs, "float64", 1, calls, reads=reads),
         peers={"a dense solve": partial(_each_call, solve)},
         errors=lambda _: {},
         targets={"a dense solve": 100},

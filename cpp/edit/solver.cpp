@@ -97,7 +97,6 @@ void Solver<T>::edit(const double* keys, const double* targets, std::size_t coun
   Plan<T> old_plan = plan_;
   try {
     for (std::size_t row = 0; row < count; row += kMaxKeys) {
-      poll_interrupt();
       const int block = static_cast<int>(std::min<std::size_t>(kMaxKeys, count - row));
       edit_block(keys + row * in_features_, targets + row * out_features_, block, weight, row);
     }
@@ -119,7 +118,9 @@ void Solver<T>::edit_block(const double* keys, const double* targets, int count,
       products[(width_ + output) * stride + k] -= targets[k * out_features_ + output];
     }
   }
-  plan_ = plan_edits<T>(plan_.s, std::move(products), count, weight, first_row);
+  Plan<T> plan = plan_edits<T>(plan_.s, std::move(products), count, weight, first_row);
+  poll_interrupt();  // or a Ctrl-C during the pass would be raised with the edit made
+  plan_ = std::move(plan);
 }
 
 template <class T>

@@ -11,7 +11,7 @@ done
 trap 'kill "${pids[@]}" 2>/dev/null || true' EXIT
 for name in "${names[@]}"; do
   stanchion epidemic node "$out/peers.csv" --name "$name" --key "$out/$name.key" \
-    --app "$here/digits.py:build" --faulty 1 --rounds 200 --output "$out/$name.safetensors" &
+    --app "$here/digits.py:build" --faulty 1 --rounds 200 --overwrite --output "$out/$name.safetensors" &
   pids+=($!)
 done
 for pid in "${pids[@]}"; do wait "$pid"; done

@@ -45,9 +45,9 @@ def is_draft(path: Path) -> bool:
     return re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", path.name) is not None
 
 
-def remove_drafts(folder: Path) -> None:
-    """Those that a kill left behind. No other run may be writing to the folder."""
-    for draft in filter(is_draft, folder.glob(".*")):
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """Those of `name` that a kill left behind. No other run may be writing them."""
+    for draft in filter(is_draft, folder.glob(f".{name}.*")):
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 

@@ -63,8 +63,8 @@ def _claim_folder(output: Path, run: dict[str, Any]) -> None:
     """Saved work is known by its name alone, so a folder serves one kind of run."""
     path, text = output / "setup.json", to_json(run)
     has_work = any(output.glob("runs/*")) or (output / "result.json").exists()
-    if has_work and path.exists() and (earlier := path.read_bytes()) != text:
-        raise ValueError(f"{output} holds another run, {earlier.decode()}; choose a new folder")
+    if has_work and not (path.exists() and path.read_bytes() == text):
+        raise ValueError(f"{output} holds another run (see its setup.json); choose a new folder")
     with replace_atomically(path) as file:
         file.write(text)
 

@@ -80,7 +80,8 @@ class EditSolver:
         self._dtype = _state_dtype(dtype)
         self._placement = Placement.of("regularizer", [regularizer])
         build, self._work = choose("edit", _BACKENDS, backend, self._placement)
-        _require_square(tuple(np.shape(regularizer)))  # before it is converted
+        if hasattr(regularizer, "shape"):  # before a huge view is copied
+            _require_square(tuple(regularizer.shape))
         matrix = _symmetric_copy(self._work.floats("regularizer", regularizer))
         self._in_features = len(matrix)
         try:
@@ -147,6 +148,7 @@ def _require_square(shape: tuple[int, ...]) -> None:
 
 
 def _symmetric_copy(matrix: Array) -> Array:
+    _require_square(tuple(matrix.shape))
     size, library = len(matrix), library_of(matrix)
     require_finite("regularizer", matrix)
     scales = abs(as_doubles(matrix.diagonal())) ** 0.5

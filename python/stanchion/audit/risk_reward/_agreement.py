@@ -1,10 +1,10 @@
 """How far raters agree."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from stanchion._options import check_choice
 from stanchion.common.arrays import as_array
@@ -38,9 +38,16 @@ def agreement(ratings: ArrayLike, *, level: Level = "ordinal") -> Agreement:
     table = table[:, (~np.isnan(table)).sum(0) > 1]
     if len(values := np.unique(table[~np.isnan(table)])) > _MOST_LEVELS:
         raise ValueError(f"ratings must have at most {_MOST_LEVELS} levels, got {len(values)}")
-    if not table.size:
+    counts = np.array([(table == value).sum(0) for value in values])
+    return agreement_of_counts(counts.reshape(len(values), table.shape[1]).T, values, level)
+
+
+def agreement_of_counts(
+    counts: NDArray[Any], values: NDArray[Any], level: Level = "ordinal"
+) -> Agreement:
+    """`counts` says how often each task got each of the `values`."""
+    if not len(counts := counts[counts.sum(1) > 1]):
         return Agreement(np.nan, np.nan, np.nan, 0)
-    counts = np.transpose([(table == value).sum(0) for value in values])
     weighted = counts / (counts.sum(1, keepdims=True) - 1)
     pairs, margins = weighted.T @ counts - np.diag(weighted.sum(0)), counts.sum(0)
     places = margins.cumsum() - margins / 2 if level == "ordinal" else values

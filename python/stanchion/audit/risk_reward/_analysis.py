@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stanchion._options import check_integer, check_number
-from stanchion.audit.risk_reward._agreement import Agreement, agreement
+from stanchion.audit.risk_reward._agreement import Agreement, agreement, agreement_of_counts
 from stanchion.audit.risk_reward._frontier import Catalogue, Frontier, Levels
 from stanchion.audit.risk_reward._plot import draw_frontiers
 from stanchion.audit.risk_reward._ratings import KINDS, Rating
@@ -85,7 +86,9 @@ def analyze(
     if not any(panel.tasks for panel in panels.values()):
         raise ValueError("no task has both a reward and a risk")
     agreements = {
-        kind: dict(zip(_AXES, map(agreement, _packed(s)), strict=True))
+        kind: {
+            axis: _agreement(s.tasks, given) for axis, given in zip(_AXES, s.values, strict=True)
+        }
         for kind, s in stacks.items()
     }
     if len(stacks) > 1:
@@ -104,14 +107,13 @@ def _levels(raters: list[_Given]) -> Levels:
     )
 
 
-def _packed(levels: Levels) -> Floats:
-    """(2, the most ratings of one task, tasks). Agreement does not ask who gave which."""
-    order = levels.tasks.argsort(kind="stable")
-    tasks = levels.tasks[order]
-    places = np.arange(len(tasks)) - tasks.searchsorted(tasks)
-    table = np.full((2, places.max() + 1, tasks.max() + 1), np.nan)
-    table[:, places, tasks] = levels.values[:, order]
-    return table
+def _agreement(tasks: NDArray[Any], given: Floats) -> Agreement:
+    """From counts, since a table of raters by tasks could be huge and nearly empty."""
+    is_rated = ~np.isnan(given)
+    values, places = np.unique(given[is_rated], return_inverse=True)
+    counts = np.zeros((tasks.max() + 1, len(values)))
+    np.add.at(counts, (tasks[is_rated], places), 1)
+    return agreement_of_counts(counts, values)
 
 
 def _by_rater(

@@ -57,7 +57,8 @@ class Ledger:
                 raise ValueError(
                     f"{folder} has changes that this editor lacks; load it, or use another folder"
                 )
-        remove_drafts(folder)
+        for name in (BASE_FILE, FACTS_FILE):  # the folder may be shared with other work
+            remove_drafts(folder, name)
         if _base_identity(folder / BASE_FILE) != base.identity:
             settings: dict[str, Any] = vars(base) | {"descent": asdict(base.descent)}
             arrays = {
