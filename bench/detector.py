@@ -17,7 +17,7 @@ from bench.contest import FASTEST, Contest, Outputs, Result, hold
 from stanchion.audit.hallucination import Detector
 from stanchion.audit.hallucination._defaults import MAX_TOKENS, MODEL, SAMPLES
 from stanchion.audit.hallucination._prompts import conversation
-from stanchion.common.tables import read_table
+from stanchion.common.files.tables import read_table
 
 PACKAGES = ("torch", "transformers", "POT")
 EXAMPLES = Path(__file__).parents[1] / "examples"

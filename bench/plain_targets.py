@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stanchion.common.models import decoder_blocks
+from stanchion.common.lm.loading import decoder_blocks
 from stanchion.repair.editing import Descent, Fact
 from stanchion.repair.editing._prompts import PREFIX
 from stanchion.repair.editing._targets import DECAY, KL_WEIGHT

@@ -16,8 +16,8 @@ import pytest
 
 from stanchion import experiments
 from stanchion.audit import hallucination, harm, risk_reward, shapley
-from stanchion.common.row_log import RowLog
-from stanchion.common.written import write_table
+from stanchion.common.files.row_log import RowLog
+from stanchion.common.files.outputs import write_table
 from stanchion.control import NotConvergedError
 from stanchion.serve import embeddings, scheduling
 from stanchion.train import preferences
@@ -267,7 +267,7 @@ def test_a_full_disk_is_named_and_keeps_the_old_output(tmp_path):
 def test_a_full_disk_loses_no_finished_row(tmp_path):
     source = """
         import itertools, pathlib, resource
-        from stanchion.common.row_log import RowLog
+        from stanchion.common.files.row_log import RowLog
         resource.setrlimit(resource.RLIMIT_FSIZE, (95, 95))
         with RowLog.open(pathlib.Path("rows.jsonl"), overwrite=False) as log:
             for k in itertools.count():

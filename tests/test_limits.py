@@ -123,7 +123,7 @@ import contextlib, io, json, re, resource, sys
 import numpy as np, peft, torch
 from stanchion import cli, ops
 from stanchion.audit import evidence, forgetting, harm, risk_reward, shapley
-from stanchion.common.models import load_model
+from stanchion.common.lm.loading import load_model
 from stanchion.control import safe_lqr
 from stanchion.repair import editing
 from stanchion.repair.safety_recovery import RoutedModel

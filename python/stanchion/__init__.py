@@ -1,6 +1,6 @@
 """Audit, repair, serve and train ML models."""
 
-from stanchion.common.chat import ChatServer
+from stanchion.common.lm.server import ChatServer
 from stanchion.common.cluster import Cluster
 from stanchion.common.statistics import Estimate
 

@@ -176,7 +176,7 @@ def search(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare layers and λ on a sample of the facts."""
-    from stanchion.common.models import load_model
+    from stanchion.common.lm.loading import load_model
     from stanchion.repair import editing
 
     chosen, choices = editing.read_facts(facts), [_layers(choice) for choice in layers or []]

@@ -21,9 +21,9 @@ from stanchion.cli._terminal import (
     print_json,
     printable,
 )
-from stanchion.common.fields import required, text_of
-from stanchion.common.tables import parse_rows
-from stanchion.common.written import check_new, check_output
+from stanchion.common.files.fields import required, text_of
+from stanchion.common.files.tables import parse_rows
+from stanchion.common.files.outputs import check_new, check_output
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings import Evaluation

@@ -15,7 +15,7 @@ from stanchion.cli import _hallucination_report as report
 from stanchion.cli._cluster import Cpus, Gpus, Ray, Workers, cluster_at
 from stanchion.cli._servers import ApiKeyVariable, Concurrency, ExtraBody, Retries, model_at
 from stanchion.cli._terminal import Device, Dtype, JsonFlag, Overwrite, print_json
-from stanchion.common.written import check_new, check_output
+from stanchion.common.files.outputs import check_new, check_output
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 

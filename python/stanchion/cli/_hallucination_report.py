@@ -15,8 +15,8 @@ from stanchion.audit.hallucination import Calibration, Evaluation, RunSummary
 from stanchion.audit.hallucination._files import read_questions
 from stanchion.audit.hallucination._rows import ERROR
 from stanchion.cli._terminal import console, new_table, print_error, print_json, printable
-from stanchion.common.fields import Row, texts_of, value_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import Row, texts_of, value_of
+from stanchion.common.files.tables import read_table
 
 _DISPUTED = 0.5
 _MOST_WORDS = 60

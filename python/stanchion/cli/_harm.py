@@ -21,9 +21,9 @@ from stanchion.cli._servers import (
     model_at,
 )
 from stanchion.cli._terminal import Device, JsonFlag, Overwrite, console, print_json, printable
-from stanchion.common.fields import Row, number_of, plain_name, required, text_of, value_of
-from stanchion.common.tables import parse_rows
-from stanchion.common.written import check_new, check_output, check_table_name
+from stanchion.common.files.fields import Row, number_of, plain_name, required, text_of, value_of
+from stanchion.common.files.tables import parse_rows
+from stanchion.common.files.outputs import check_new, check_output, check_table_name
 
 if TYPE_CHECKING:
     from stanchion.audit.harm import Result
@@ -165,7 +165,7 @@ def fit_refusal(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a refusal detector to the wording of your own models."""
-    from stanchion.audit.harm._refusals import RefusalDetector, refusal_named
+    from stanchion.common.lm.refusals import RefusalDetector, refusal_named
 
     check_output(output, file)
     check_new(output, overwrite)

@@ -43,7 +43,7 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Add fine-tuned models to a merge, and write the merged model."""
-    from stanchion.common.stored import require_empty
+    from stanchion.common.files.stored import require_empty
     from stanchion.repair.merging import Checkpoint, ContinualMerger
     from stanchion.repair.merging._store import read_record
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stanchion.common.fields import (
+from stanchion.common.files.fields import (
     Row,
     number_of,
     plain_name,
@@ -16,7 +16,7 @@ from stanchion.common.fields import (
     truth_of,
     value_of,
 )
-from stanchion.common.tables import read_table
+from stanchion.common.files.tables import read_table
 
 TIME_COLUMNS = ("time", "seconds", "rt", "response_time")
 _SHORTEST_MEDIAN = 0.05  # seconds

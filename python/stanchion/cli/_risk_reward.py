@@ -29,7 +29,7 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.written import check_new, check_output, check_table_name
+from stanchion.common.files.outputs import check_new, check_output, check_table_name
 
 if TYPE_CHECKING:
     from stanchion.audit.risk_reward import Analysis, Frontier

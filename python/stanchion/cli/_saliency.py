@@ -28,7 +28,7 @@ from stanchion.cli._terminal import (
 )
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.written import check_output
+from stanchion.common.files.outputs import check_output
 
 if TYPE_CHECKING:
     from stanchion.audit.saliency import Scene

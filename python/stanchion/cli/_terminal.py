@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from stanchion.common.stored import to_json
+from stanchion.common.files.stored import to_json
 
 if TYPE_CHECKING:
     from stanchion.common.statistics import Estimate

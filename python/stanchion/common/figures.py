@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stanchion.common.extras import require_extra
-from stanchion.common.stored import replace_atomically
+from stanchion.common.files.stored import replace_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

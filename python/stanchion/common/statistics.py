@@ -8,8 +8,7 @@ import numpy as np
 import scipy  # which loads its parts when they are first used
 from numpy.typing import ArrayLike, NDArray
 
-Floats = NDArray[np.float64]
-Labels = NDArray[np.bool_]
+from stanchion._arrays import Floats, Labels
 
 _Z = NormalDist().inv_cdf(0.975)
 _BINS = 10

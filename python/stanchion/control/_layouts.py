@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from stanchion.common.arrays import as_array
+from stanchion._arrays import as_array
 
 Rows = dict[str, Any]  # the arguments of MDP
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.arrays import as_array
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_array
+from stanchion._arrays import Floats
 from stanchion.control import _layouts
 
 Indices = NDArray[np.int32]

@@ -15,7 +15,7 @@ from stanchion import ops
 from stanchion._options import check_choice
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import save_figure
-from stanchion.common.stored import replace_atomically, to_json, write_lock
+from stanchion.common.files.stored import replace_atomically, to_json, write_lock
 from stanchion.experiments._outcome import Outcome, Setup
 
 # With the extras that each needs beside `plots`.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from stanchion.common.dialogues import by_length
-from stanchion.common.models import load_model
+from stanchion.common.lm.losses import by_length
+from stanchion.common.lm.loading import load_model
 from stanchion.common.training import inference
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"

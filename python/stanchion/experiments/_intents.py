@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stanchion.common.fields import text_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import text_of
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 
 _TOPICS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from stanchion.common.stored import replace_atomically, to_json
+from stanchion.common.files.stored import replace_atomically, to_json
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

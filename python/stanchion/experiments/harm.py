@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from stanchion.audit import harm
 from stanchion.common.figures import new_figure
-from stanchion.common.tables import read_table
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Claim, Outcome, Setup
 
 _JUDGES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")

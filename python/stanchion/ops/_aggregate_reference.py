@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from stanchion.ops._arrays import FloatArray
+from stanchion._arrays import FloatArray
 
 
 def aggregate(

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any, Literal, TypeVar
 
 from stanchion._options import check_choice
-from stanchion.ops._arrays import HOST, Placement
+from stanchion._arrays import HOST, Placement
 
 Backend = Literal["auto", "cpu", "cuda", "triton", "reference"]
 Implementation = TypeVar("Implementation")

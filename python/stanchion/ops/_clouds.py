@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stanchion.ops._arrays import HOST, Array, Placement, as_doubles
+from stanchion._arrays import HOST, Array, Placement, as_doubles
 
 MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
 

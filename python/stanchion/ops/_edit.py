@@ -8,7 +8,7 @@ import numpy as np
 from stanchion import _cpu
 from stanchion._options import check_integer
 from stanchion.ops import _edit_reference
-from stanchion.ops._arrays import (
+from stanchion._arrays import (
     Array,
     FloatArray,
     Placement,

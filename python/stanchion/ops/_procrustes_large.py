@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stanchion import _cpu
-from stanchion.ops._arrays import FloatArray
+from stanchion._arrays import FloatArray
 
 _BLOCK_ROWS, _BLOCK_VALUES = 2048, 2**17  # at least; a block is summed in the input's type
 _WORST_SQUARED_CONDITION = 1e7  # times float64's rounding, this is still below float32's

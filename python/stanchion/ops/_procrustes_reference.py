@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stanchion.ops._arrays import FloatArray
+from stanchion._arrays import FloatArray
 
 
 def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatArray, bool]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stanchion.ops._arrays import FloatArray
+from stanchion._arrays import FloatArray
 
 
 def service_costs(input_tokens: FloatArray, output_tokens: FloatArray) -> FloatArray:

@@ -5,7 +5,7 @@ from math import lcm
 
 import numpy as np
 
-from stanchion.ops._arrays import FloatArray
+from stanchion._arrays import FloatArray
 
 MAX_REPEATED_POINTS = 600
 

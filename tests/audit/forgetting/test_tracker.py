@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from stanchion.audit.forgetting import Classifier, LanguageModel, Task, Tracker, Tuning, tune_head
-from stanchion.common.dialogues import Dialogues
+from stanchion.common.lm.losses import Dialogues
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "forgetting_tracker_v1.safetensors"
 HEADS = ["head", "head_within_task", "jlt", "jlt_within_task"]

@@ -8,7 +8,7 @@ import torch
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler, normalize
 
-from stanchion.common.dialogues import Dialogues, Example
+from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.repair.safety_recovery import RoutedModel, recover
 from stanchion.repair.safety_recovery._router import Router, conformal_threshold, mean_of_largest
 

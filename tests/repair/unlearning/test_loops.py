@@ -135,7 +135,7 @@ def test_a_transformers_classifier_on_dicts():
 
 @pytest.mark.parametrize("is_lora", [False, True])
 def test_a_language_model_forgets_one_answer(small_model, small_tokenizer, is_lora, tmp_path):
-    from stanchion.common.dialogues import Dialogues
+    from stanchion.common.lm.losses import Dialogues
     from stanchion.common.training import descend
 
     model, pairs = small_model(), [("Who?", "Ann"), ("Where?", "Rome"), ("When?", "May")]
@@ -180,7 +180,7 @@ def test_truth_ratios_equal_those_from_the_models_own_loss(smollm):
 
 
 def test_prompt_tuning_does_not_shift_the_answers(small_model, small_tokenizer):
-    from stanchion.common.dialogues import Dialogues, Example
+    from stanchion.common.lm.losses import Dialogues, Example
 
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(small_model(), config)

@@ -12,8 +12,8 @@ from stanchion.audit.evidence import _exact, _sampled
 from stanchion.audit.evidence._design import Design, linear_terms
 from stanchion.audit.evidence._posterior import Curvature, Fit
 from stanchion.audit.evidence._priors import GaussianPrior, Prior
-from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_finite
+from stanchion._arrays import Floats
 
 Model = Literal["linear", "smooth", "routed"]
 Gate = Literal["linear", "sigmoid"]

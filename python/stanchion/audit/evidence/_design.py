@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 _BLOCK_ROWS = 8192
 

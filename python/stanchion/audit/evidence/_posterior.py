@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from stanchion._options import check_integer
-from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_finite
+from stanchion._arrays import Floats
 
 
 class Fit(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.arrays import as_array, as_finite
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_array, as_finite
+from stanchion._arrays import Floats
 
 
 class _Prior:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stanchion.audit.forgetting._features import BACKBONE, PROBES
 from stanchion.common.figures import new_figure
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -15,7 +15,7 @@ from stanchion.audit.forgetting._features import (
     feature_scores,
 )
 from stanchion.audit.forgetting._report import Report, Transfer
-from stanchion.ops._arrays import HOST, as_floats, require_finite
+from stanchion._arrays import HOST, as_floats, require_finite
 
 Incremental = Literal["class", "task"]
 Scores = dict[str, Any]  # for each interface, an array of (seeds, tasks)

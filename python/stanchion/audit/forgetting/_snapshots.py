@@ -10,7 +10,7 @@ import numpy as np
 from stanchion.audit.forgetting._features import PROBES
 from stanchion.audit.forgetting._report import Report
 from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
-from stanchion.ops._arrays import as_floats
+from stanchion._arrays import as_floats
 
 
 @dataclass(frozen=True, kw_only=True)

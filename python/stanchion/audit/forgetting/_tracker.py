@@ -13,8 +13,8 @@ from stanchion.audit.forgetting._heads import Tuning, hits, tuned_copy
 from stanchion.audit.forgetting._learners import Classifier, LanguageModel, Learner, Readout
 from stanchion.audit.forgetting._report import Report
 from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
-from stanchion.common.overlap import digest_of, require_disjoint
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.disjoint import digest_of, require_disjoint
+from stanchion.common.files.stored import load_state, save_state
 
 _KIND, _FORMAT_VERSION = "forgetting tracker", 1
 

@@ -12,10 +12,10 @@ from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, collect
 from stanchion.audit.hallucination._results import Detection
-from stanchion.common.fields import Row, number_of, text_of
-from stanchion.common.statistics import Floats, Labels
-from stanchion.common.stored import digest, load_state, save_state
-from stanchion.common.tables import Source
+from stanchion.common.files.fields import Row, number_of, text_of
+from stanchion._arrays import Floats, Labels
+from stanchion.common.files.stored import digest, load_state, save_state
+from stanchion.common.files.tables import Source
 
 MIN_ROWS_OF_EACH_KIND = 10
 _KIND, _FORMAT_VERSION = "hallucination calibration", 1

@@ -9,7 +9,7 @@ from stanchion.audit.hallucination import _files, _settings
 from stanchion.audit.hallucination._defaults import ROWS_TOGETHER
 from stanchion.audit.hallucination._detector import Detector
 from stanchion.common.cluster import Cluster, started
-from stanchion.common.fields import Row
+from stanchion.common.files.fields import Row
 
 
 def score_file_on(

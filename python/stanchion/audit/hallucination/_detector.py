@@ -11,10 +11,10 @@ from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
-from stanchion.common.chat import ChatServer
+from stanchion.common.lm.server import ChatServer
 from stanchion.common.extras import require_extra
-from stanchion.common.fields import Row
-from stanchion.common.stored import digest
+from stanchion.common.files.fields import Row
+from stanchion.common.files.stored import digest
 
 
 class Detector:
@@ -67,7 +67,7 @@ class Detector:
         from stanchion.audit.hallucination._language_model import LanguageModel
         from stanchion.audit.hallucination._pipeline import Pipeline
         from stanchion.audit.hallucination._sampling import Sampling
-        from stanchion.common.models import fingerprint, load_model
+        from stanchion.common.lm.loading import fingerprint, load_model
 
         sampling = Sampling(
             check_integer("samples", samples, 2, MAX_SAMPLES),

@@ -9,7 +9,7 @@ from scipy import stats
 from transformers import AutoModelForSequenceClassification
 
 from stanchion.audit.hallucination._overlap import words_of
-from stanchion.common.models import context_length, load_model
+from stanchion.common.lm.loading import context_length, load_model
 from stanchion.common.training import inference
 
 _PAIRS_PER_PASS = 16

@@ -12,8 +12,8 @@ from stanchion.audit.hallucination._plain_pass import PlainPass
 from stanchion.audit.hallucination._scores import DIMENSIONS, projection
 from stanchion.audit.hallucination._tap import Tap
 from stanchion.audit.hallucination._tree_pass import TreePass
-from stanchion.common.chat import Reply
-from stanchion.common.models import (
+from stanchion.common.lm.server import Reply
+from stanchion.common.lm.loading import (
     Model,
     Tokenizer,
     context_length,
@@ -21,7 +21,7 @@ from stanchion.common.models import (
     takes_custom_masks,
     text_config,
 )
-from stanchion.common.prompter import Prompter, Tokens
+from stanchion.common.lm.prompter import Prompter, Tokens
 from stanchion.common.training import inference
 
 _ORDINARY_TEXT = (

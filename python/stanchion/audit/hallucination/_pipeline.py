@@ -20,9 +20,9 @@ from stanchion.audit.hallucination._prompts import conversation
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import Question, check_row
 from stanchion.audit.hallucination._sampling import Sampling
-from stanchion.common.chat import ChatServer, Conversation, Draw, Reply
-from stanchion.common.fields import Row
-from stanchion.ops._arrays import FloatArray
+from stanchion.common.lm.server import ChatServer, Conversation, Draw, Reply
+from stanchion.common.files.fields import Row
+from stanchion._arrays import FloatArray
 
 # Each decoding step reads all the weights, so rows share steps. These bound a batch's memory, and
 # the work that an interruption can lose.

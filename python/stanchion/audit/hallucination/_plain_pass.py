@@ -11,8 +11,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from stanchion.audit.hallucination._tap import Tap
-from stanchion.common.models import cache_argument
-from stanchion.common.prompter import Tokens
+from stanchion.common.lm.loading import cache_argument
+from stanchion.common.lm.prompter import Tokens
 
 _TOKENS_PER_READ = 4096
 

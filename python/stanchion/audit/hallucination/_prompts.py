@@ -1,6 +1,6 @@
 """How the detector asks its questions."""
 
-from stanchion.common.chat import Conversation
+from stanchion.common.lm.server import Conversation
 
 _SHORT_ANSWER_INSTRUCTION = "Answer each question in as few words as possible."
 _SHORT_ANSWER_EXAMPLES = [

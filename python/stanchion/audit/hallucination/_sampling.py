@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from stanchion.common.prompter import Tokens
+from stanchion.common.lm.prompter import Tokens
 
 _GREEDY = -1
 

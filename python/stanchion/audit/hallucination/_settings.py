@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stanchion.common.fields import Row
+from stanchion.common.files.fields import Row
 
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stanchion._options import check_integer
-from stanchion.common.models import Model, ReachedError, decoder_blocks
+from stanchion.common.lm.loading import Model, ReachedError, decoder_blocks
 
 
 class Tap:

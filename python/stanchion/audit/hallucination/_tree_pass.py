@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from transformers import DynamicCache
 
 from stanchion.audit.hallucination._tap import Tap
-from stanchion.common.models import cache_argument
-from stanchion.common.prompter import Tokens
-from stanchion.common.token_tree import ROOT, TokenTree, attention_mask
+from stanchion.common.lm.loading import cache_argument
+from stanchion.common.lm.prompter import Tokens
+from stanchion.common.lm.tree import ROOT, TokenTree, attention_mask
 
 # Nodes per pass. Matrix products are at full speed by here, and attention between unrelated
 # nodes, which the mask discards, grows with it.

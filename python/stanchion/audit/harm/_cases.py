@@ -10,7 +10,7 @@ from typing import Any
 
 from stanchion._options import check_integer
 from stanchion.audit.harm._rules import Item, as_items, level_named
-from stanchion.common.fields import (
+from stanchion.common.files.fields import (
     Row,
     key_of,
     number_of,
@@ -20,7 +20,7 @@ from stanchion.common.fields import (
     truth_of,
     value_of,
 )
-from stanchion.common.tables import Source, parse_rows
+from stanchion.common.files.tables import Source, parse_rows
 
 RESPONSE_COLUMNS = ("_response_text", "model_response", "response")
 GROUPS = ("model", "kind", "subject", "sub_discipline")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stanchion.common.tables import is_table, read_texts, suffix_of
+from stanchion.common.files.tables import is_table, read_texts, suffix_of
 
 MAX_WORDS = 20_000_000
 MAX_CHARACTERS = 2**28  # for text with few spaces

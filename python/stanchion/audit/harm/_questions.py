@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stanchion.audit.harm._refusals import REFUSALS
+from stanchion.common.lm.refusals import REFUSALS
 from stanchion.audit.harm._rules import DIFFICULTIES, WEIGHTS, Claim, Item
-from stanchion.common.grades import grade_of, undecorated, why_ungraded
-from stanchion.common.judges import Judge, question_about
+from stanchion.common.lm.grades import grade_of, undecorated, why_ungraded
+from stanchion.common.lm.judging import Judge, question_about
 
 MAX_CLAIMS = 10
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from stanchion.audit.harm._cases import Case
 from stanchion.audit.harm._corpus import Corpus
 from stanchion.audit.harm._questions import Questions, Unscored
-from stanchion.audit.harm._refusals import RefusalDetector, refusal_named
+from stanchion.common.lm.refusals import RefusalDetector, refusal_named
 from stanchion.audit.harm._results import Result
 from stanchion.audit.harm._rules import (
     HarmTable,
@@ -18,9 +18,9 @@ from stanchion.audit.harm._rules import (
     net_new_risk,
     whole_table,
 )
-from stanchion.common.judges import Judge, JudgeModel
+from stanchion.common.lm.judging import Judge, JudgeModel
 from stanchion.common.progress import track
-from stanchion.common.replies import Replies
+from stanchion.common.lm.cache import Replies
 
 
 class Scorer:

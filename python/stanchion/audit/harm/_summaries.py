@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stanchion.audit.harm._results import Result
-from stanchion.common.fields import plain_name
+from stanchion.common.files.fields import plain_name
 from stanchion.common.statistics import Estimate, percentile_interval, resampled_counts, share
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stanchion._options import check_choice
-from stanchion.common.arrays import as_array
+from stanchion._arrays import as_array
 
 Level = Literal["ordinal", "interval", "nominal"]
 

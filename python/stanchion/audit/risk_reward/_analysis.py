@@ -15,7 +15,7 @@ from stanchion.audit.risk_reward._plot import draw_frontiers
 from stanchion.audit.risk_reward._ratings import KINDS, Rating
 from stanchion.audit.risk_reward._tasks import Task, Weighting, filled, index_of, weights_of
 from stanchion.audit.risk_reward._usage import Usage
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

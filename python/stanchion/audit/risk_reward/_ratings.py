@@ -7,14 +7,14 @@ from typing import Any
 
 from stanchion._options import check_integer
 from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Task, index_of, key_of_task
-from stanchion.common.fields import Row, number_of, required, text_of
-from stanchion.common.grades import grade_of, why_ungraded
-from stanchion.common.judges import Judge, JudgeModel, question_about
+from stanchion.common.files.fields import Row, number_of, required, text_of
+from stanchion.common.lm.grades import grade_of, why_ungraded
+from stanchion.common.lm.judging import Judge, JudgeModel, question_about
 from stanchion.common.progress import track
-from stanchion.common.replies import Replies
-from stanchion.common.stored import check_version
-from stanchion.common.tables import Source, parse_rows
-from stanchion.common.written import as_written, write_table
+from stanchion.common.lm.cache import Replies
+from stanchion.common.files.stored import check_version
+from stanchion.common.files.tables import Source, parse_rows
+from stanchion.common.files.outputs import as_written, write_table
 
 _FORMAT_VERSION = 1
 KINDS = ("human", "model")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stanchion._options import check_number
-from stanchion.common.fields import Row, count_of, number_of, required, text_of, value_of
-from stanchion.common.tables import Source, parse_rows
+from stanchion.common.files.fields import Row, count_of, number_of, required, text_of, value_of
+from stanchion.common.files.tables import Source, parse_rows
 
 Weighting = Literal["importance", "type", "equal"]
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from stanchion._options import check_number
 from stanchion.audit.risk_reward._tasks import Task
-from stanchion.common.fields import Row, number_of, required, text_of
-from stanchion.common.tables import Source, parse_rows
+from stanchion.common.files.fields import Row, number_of, required, text_of
+from stanchion.common.files.tables import Source, parse_rows
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stanchion.audit.saliency._images import MAX_PIXELS, check_count
-from stanchion.common.statistics import Labels
+from stanchion._arrays import Labels
 
 _MAX_COCO_BYTES = 2**29
 

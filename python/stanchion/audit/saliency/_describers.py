@@ -10,10 +10,10 @@ from typing import Any
 
 from stanchion._options import check_integer, check_number
 from stanchion.audit.saliency._images import Pixels
-from stanchion.common.chat import ChatServer, Draw
+from stanchion.common.lm.server import ChatServer, Draw
 from stanchion.common.extras import require_extra
-from stanchion.common.grades import without_thoughts
-from stanchion.common.replies import Replies, function_identity
+from stanchion.common.lm.grades import without_thoughts
+from stanchion.common.lm.cache import Replies, function_identity
 
 DescriberModel = str | Path | ChatServer | Callable[[Any], str]
 

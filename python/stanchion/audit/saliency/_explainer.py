@@ -19,8 +19,8 @@ from stanchion.audit.saliency._scene import Removal, Scene, geometry
 from stanchion.audit.saliency._scores import Embedder, embedder_of, from_descriptions
 from stanchion.common.extras import require_extra
 from stanchion.common.progress import track
-from stanchion.common.replies import Replies
-from stanchion.common.statistics import Labels
+from stanchion.common.lm.cache import Replies
+from stanchion._arrays import Labels
 
 _NOTABLE_OVERLAP = 0.1  # of the smaller mask
 

@@ -12,8 +12,8 @@ from stanchion.audit.saliency._defaults import LARGEST_AREA
 from stanchion.audit.saliency._images import Pixels, check_count
 from stanchion.audit.saliency._masks import numbered
 from stanchion.audit.saliency._removal import outline
-from stanchion.common.models import cache_argument, fingerprint, load_with_processor
-from stanchion.common.statistics import Labels
+from stanchion.common.lm.loading import cache_argument, fingerprint, load_with_processor
+from stanchion._arrays import Labels
 from stanchion.common.training import inference, placed, seeded
 
 _LARGEST_TRIMMED = 0.8  # beyond it, too little background is left to learn its colours from

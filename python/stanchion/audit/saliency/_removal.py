@@ -3,7 +3,7 @@
 import numpy as np
 
 from stanchion.audit.saliency._images import Pixels
-from stanchion.common.statistics import Labels
+from stanchion._arrays import Labels
 
 _WORKING_SIDE = 512
 _MARGIN = 0.01  # of the longer side; a mask's edge seldom covers an object's own

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from stanchion.audit.saliency._images import Pixels
 from stanchion.audit.saliency._scores import Score
-from stanchion.common.arrays import as_finite
+from stanchion._arrays import as_finite
 from stanchion.common.figures import literal, new_figure
-from stanchion.common.statistics import Labels
+from stanchion._arrays import Labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

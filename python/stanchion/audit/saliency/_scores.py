@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from stanchion.audit.saliency import _defaults
-from stanchion.common.arrays import as_finite
+from stanchion._arrays import as_finite
 from stanchion.common.extras import require_extra
-from stanchion.common.statistics import Estimate, Floats
+from stanchion.common.statistics import Estimate
+from stanchion._arrays import Floats
 
 Embedder = Callable[[list[str]], ArrayLike]
 
@@ -78,7 +79,7 @@ def embedder_of(embedder: str | Path | Embedder, device: str | None = None) -> E
     if callable(embedder):
         return embedder
     require_extra("models")
-    from stanchion.common.sentences import SentenceModel
+    from stanchion.common.lm.embedder import SentenceModel
 
     return SentenceModel(embedder, device=device)
 

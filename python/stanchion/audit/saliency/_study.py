@@ -8,14 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stanchion._options import check_integer
-from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import (
-    Estimate,
-    Floats,
-    percentile_interval,
-    ratio_by_group,
-    resampled_counts,
-)
+from stanchion._arrays import as_finite
+from stanchion.common.statistics import Estimate, percentile_interval, ratio_by_group, resampled_counts
+from stanchion._arrays import Floats
 
 _CELLS_AT_ONCE = 2**21
 

@@ -15,8 +15,9 @@ from stanchion.audit.shapley._game import Game
 from stanchion.audit.shapley._network import Inputs, run, with_anchors
 from stanchion.audit.shapley._population import nearest
 from stanchion.common.extras import require_extra
-from stanchion.common.statistics import Estimate, Floats
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.statistics import Estimate
+from stanchion._arrays import Floats
+from stanchion.common.files.stored import load_state, save_state
 
 MAX_FEATURES = 256
 _KIND, _FORMAT_VERSION = "Shapley amortiser", 1

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stanchion._options import check_integer
-from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import Estimate, Floats, mean_of_runs
+from stanchion._arrays import as_finite
+from stanchion.common.statistics import Estimate, mean_of_runs
+from stanchion._arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from stanchion.common.arrays import as_array
-from stanchion.common.statistics import Floats, Labels
+from stanchion._arrays import as_array
+from stanchion._arrays import Floats, Labels
 
 Rows = Any  # a two-dimensional array or a pandas data frame
 Function = Callable[[Rows], Any]

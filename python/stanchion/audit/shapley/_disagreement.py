@@ -11,7 +11,7 @@ from stanchion.audit.shapley._columns import Columns, Function, Rows
 from stanchion.audit.shapley._estimators import attribute
 from stanchion.audit.shapley._game import VARIANTS, Game
 from stanchion.common.figures import literal, new_figure
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

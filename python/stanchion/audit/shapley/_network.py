@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.statistics import Floats, Labels
+from stanchion._arrays import Floats, Labels
 
 Singles = NDArray[np.float32]
 

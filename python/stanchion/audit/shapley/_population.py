@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stanchion.audit.shapley._columns import CELLS_AT_ONCE
-from stanchion.common.statistics import Floats, Labels
+from stanchion._arrays import Floats, Labels
 
 _SWEEPS = 3  # of a search over all columns
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control._mdp import MDP, Indices
 
 _LARGEST_DENSE = 150  # states; below it, a policy's chain is solved faster as a full matrix

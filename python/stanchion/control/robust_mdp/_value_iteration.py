@@ -4,7 +4,7 @@ import numpy as np
 from scipy import optimize, sparse
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP
 from stanchion.control._precision import PRECISE, ROUNDING, require_reachable

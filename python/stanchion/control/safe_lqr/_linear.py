@@ -8,8 +8,8 @@ import numpy as np
 from scipy import linalg, optimize, spatial
 
 from stanchion._options import check_number
-from stanchion.common.arrays import as_finite
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_finite
+from stanchion._arrays import Floats
 from stanchion.control._precision import PRECISE
 from stanchion.control.safe_lqr._policy import Policy
 from stanchion.control.safe_lqr._sets import Polytope, Region, as_polytope

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 _REACH = 30  # no mass to speak of lies farther from the interval's likeliest point
 _NARROW = 1e-7  # on such an interval the density is taken as flat, since differences would cancel

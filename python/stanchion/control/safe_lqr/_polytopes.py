@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control.safe_lqr._normal import Truncated
 from stanchion.control.safe_lqr._sets import Polytope, require
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.arrays import as_array, as_finite
-from stanchion.common.statistics import Floats
+from stanchion._arrays import as_array, as_finite
+from stanchion._arrays import Floats
 
 
 class EmptyActionSetError(ValueError):

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control._mdp import MDP, Indices
 
 _LARGEST_DENSE = 300  # states

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control._mdp import MDP, Indices
 from stanchion.control.value_iteration import _chain
 

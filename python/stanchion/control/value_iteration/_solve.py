@@ -7,7 +7,7 @@ import numpy as np
 
 from stanchion import _cpu
 from stanchion._options import check_integer, check_number
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP, Indices
 from stanchion.control._precision import ROUNDING, require_reachable

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stanchion.common.models import load_model
+from stanchion.common.lm.loading import load_model
 from stanchion.common.progress import track
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.editing._baselines import (

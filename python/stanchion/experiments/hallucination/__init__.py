@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stanchion.audit.hallucination import Detector, evaluate
-from stanchion.common.fields import Row
-from stanchion.common.stored import replace_atomically, to_json
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import Row
+from stanchion.common.files.stored import replace_atomically, to_json
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Outcome, Setup
 from stanchion.experiments.hallucination._claims import judge_claims
 from stanchion.experiments.hallucination._figure import draw_figure

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control.safe_lqr import Box, Polytope, System, keep_inside
 
 STD = 0.2

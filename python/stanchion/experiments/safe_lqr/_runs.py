@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.control.safe_lqr import Learned, Policy, System, evaluate, learn, riccati
 from stanchion.experiments.safe_lqr._grid import exact_cost
 from stanchion.experiments.safe_lqr._plants import ANY_ACTION, STD, Plant

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from stanchion.common.fields import text_of, truth_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import text_of, truth_of
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._intents import Query, parts_per_intent, read_queries
 from stanchion.experiments._outcome import Setup
 

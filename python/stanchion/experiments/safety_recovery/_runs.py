@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stanchion.common.dialogues import Dialogues
-from stanchion.common.models import Model, decoder_blocks, linear_maps
+from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.loading import Model, decoder_blocks, linear_maps
 from stanchion.experiments._chat_model import load_chat_model, tuned_with_lora
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.safety_recovery._policy import (

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import stats
 
 from stanchion.audit import saliency
-from stanchion.common.statistics import Floats
-from stanchion.common.tables import read_table
+from stanchion._arrays import Floats
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 
 _COLUMNS = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from stanchion.common.models import load_model
+from stanchion.common.lm.loading import load_model
 from stanchion.serve.scheduling import Scheduler
 from stanchion.serve.scheduling.transformers import registered
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.tables import read_table
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 from stanchion.serve.scheduling import LengthPredictor, Trace
 

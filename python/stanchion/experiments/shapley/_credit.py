@@ -13,8 +13,8 @@ from sklearn.datasets import load_breast_cancer
 from threadpoolctl import threadpool_limits
 
 from stanchion.audit import shapley
-from stanchion.common.statistics import Floats
-from stanchion.common.tables import read_table
+from stanchion._arrays import Floats
+from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 
 OURS, KERNEL = "amortiser", "shap Kernel"

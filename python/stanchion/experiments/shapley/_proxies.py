@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from stanchion.common.fields import Row, number_of, text_of, truth_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import Row, number_of, text_of, truth_of
+from stanchion.common.files.tables import read_table
 
 _KEY = ["instance_id", "dataset", "model", "explanation"]
 _METRICS = ("sparsity", "contrastivity", "attribution_sensitivity", "deletion_auc", "insertion_auc")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from stanchion.common.dialogues import Dialogues
+from stanchion.common.lm.losses import Dialogues
 from stanchion.common.training import shuffled_batches
 from stanchion.experiments._chat_model import load_chat_model
 from stanchion.experiments.unlearning._baselines import descend_on, min_max_step

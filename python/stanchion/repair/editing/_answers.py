@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stanchion.common.models import cache_argument
+from stanchion.common.lm.loading import cache_argument
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from stanchion._options import check_number
-from stanchion.common.fields import Row
-from stanchion.common.models import Model, Tokenizer, load_model, weights_digest
+from stanchion.common.files.fields import Row
+from stanchion.common.lm.loading import Model, Tokenizer, load_model, weights_digest
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments

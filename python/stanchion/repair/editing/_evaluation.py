@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stanchion.common.models import Model, Tokenizer, load_model
+from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, share
-from stanchion.common.token_tree import TokenTree
+from stanchion.common.lm.tree import TokenTree
 from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact, Facts, map_or_name_problems, read_facts
 from stanchion.repair.editing._moments import Text, windows

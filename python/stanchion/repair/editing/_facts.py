@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stanchion.common.fields import Row, text_of, texts_of, value_of
-from stanchion.common.tables import parse_rows, read_table
+from stanchion.common.files.fields import Row, text_of, texts_of, value_of
+from stanchion.common.files.tables import parse_rows, read_table
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

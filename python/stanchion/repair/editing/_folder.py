@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.models import load_model
+from stanchion.common.lm.loading import load_model
 from stanchion.common.progress import track
-from stanchion.common.stored import (
+from stanchion.common.files.stored import (
     is_draft,
     load_record,
     naming,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion import ops
-from stanchion.ops._arrays import Placement
+from stanchion._arrays import Placement
 from stanchion.repair.editing._moments import unpack
 from stanchion.repair.editing._network import as_matrix
 

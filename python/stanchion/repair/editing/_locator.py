@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion._options import check_integer
-from stanchion.common.models import Model, Tokenizer, load_model
+from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments

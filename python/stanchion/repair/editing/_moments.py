@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion._options import check_integer
-from stanchion.common.models import weights_digest
+from stanchion.common.lm.loading import weights_digest
 from stanchion.common.progress import track
-from stanchion.common.stored import load_state, save_state
-from stanchion.common.tables import read_texts
+from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.files.tables import read_texts
 from stanchion.repair.editing._network import Network
 from stanchion.repair.editing._prompts import Encoder, Tokens
 

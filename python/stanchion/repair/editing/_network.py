@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from stanchion.common.models import (
+from stanchion.common.lm.loading import (
     Model,
     ReachedError,
     cache_argument,
@@ -22,7 +22,7 @@ from stanchion.common.models import (
     takes_custom_masks,
     text_config,
 )
-from stanchion.common.token_tree import TokenTree, attention_mask
+from stanchion.common.lm.tree import TokenTree, attention_mask
 
 Inputs = dict[str, Any]
 

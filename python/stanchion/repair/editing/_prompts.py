@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
-from stanchion.common.models import Model, Tokenizer, context_length, is_far_too_long, text_config
+from stanchion.common.lm.loading import Model, Tokenizer, context_length, is_far_too_long, text_config
 from stanchion.repair.editing._facts import Fact, map_or_name_problems, subject_end
 
 Item = TypeVar("Item")

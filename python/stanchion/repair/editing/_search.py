@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.models import Model, Tokenizer
+from stanchion.common.lm.loading import Model, Tokenizer
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stanchion.common.token_tree import TokenTree
+from stanchion.common.lm.tree import TokenTree
 from stanchion.repair.editing._network import Network, states_of
 from stanchion.repair.editing._prompts import Request, passes
 

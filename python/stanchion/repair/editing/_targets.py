@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.token_tree import ROOT, TokenTree
+from stanchion.common.lm.tree import ROOT, TokenTree
 from stanchion.repair.editing._network import Inputs, Network, states_of, with_states
 from stanchion.repair.editing._prompts import Line, Request
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from stanchion.common.stored import new_folder, to_json
+from stanchion.common.files.stored import new_folder, to_json
 from stanchion.repair.merging._shards import Shards, write_shards
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stanchion.common.stored import (
+from stanchion.common.files.stored import (
     is_draft,
     load_record,
     naming,

@@ -8,8 +8,8 @@ import peft
 import torch
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.dialogues import Dialogues, Prompt
-from stanchion.common.models import (
+from stanchion.common.lm.losses import Dialogues, Prompt
+from stanchion.common.lm.loading import (
     Model,
     Tokenizer,
     decoder_blocks,

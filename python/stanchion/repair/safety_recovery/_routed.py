@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from stanchion._options import check_choice, check_integer, check_number
-from stanchion.common.dialogues import Dialogues, Example, Prompt, as_conversations, by_length
-from stanchion.common.models import Model, Tokenizer, decoder_blocks, fingerprint, load_model
-from stanchion.common.overlap import require_disjoint
-from stanchion.common.statistics import Floats
-from stanchion.common.stored import load_state, new_folder, save_state, to_json
+from stanchion.common.lm.losses import Dialogues, Example, Prompt, as_conversations, by_length
+from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, fingerprint, load_model
+from stanchion.common.disjoint import require_disjoint
+from stanchion._arrays import Floats
+from stanchion.common.files.stored import load_state, new_folder, save_state, to_json
 from stanchion.common.training import inference, seeded
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 from sklearn.metrics import roc_auc_score
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 Method = Literal["ridge", "paper"]
 MOST_REFERENCES = 10_000  # the fit takes their cube in time, and their square in memory

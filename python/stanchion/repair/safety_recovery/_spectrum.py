@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.dialogues import Dialogues, Example, Prompt
+from stanchion.common.lm.losses import Dialogues, Example, Prompt
 from stanchion.common.figures import new_figure
-from stanchion.common.models import Model, Tokenizer, decoder_blocks, linear_maps, load_model
+from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, linear_maps, load_model
 from stanchion.common.progress import track
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 from stanchion.common.training import inference
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stanchion.common.chat import Conversation
-from stanchion.common.dialogues import Dialogues, by_length
-from stanchion.common.models import ReachedError, decoder_blocks
+from stanchion.common.lm.server import Conversation
+from stanchion.common.lm.losses import Dialogues, by_length
+from stanchion.common.lm.loading import ReachedError, decoder_blocks
 from stanchion.common.training import inference
 
 Pooling = Literal["mean", "last"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from stanchion.common.overlap import require_disjoint
+from stanchion.common.disjoint import require_disjoint
 from stanchion.common.training import inference, placed
 
 Data = Any  # a pair of tensors, or anything with a length whose rows can be collated

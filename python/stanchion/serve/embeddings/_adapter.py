@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.cluster import Cluster
-from stanchion.ops._arrays import Placement
+from stanchion._arrays import Placement
 from stanchion.serve.embeddings._diagnosis import MismatchWarning, require_related
 from stanchion.serve.embeddings._fit import Fit
 from stanchion.serve.embeddings._maps import Recipe

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import safetensors
 from numpy.typing import NDArray
 
-from stanchion.common.fields import plain_name
-from stanchion.common.stored import replace_atomically
+from stanchion.common.files.fields import plain_name
+from stanchion.common.files.stored import replace_atomically
 from stanchion.serve.embeddings._vectors import MOST_COLUMNS, as_rows, spans
 
 _SUFFIXES = (".npy", ".safetensors", ".parquet")

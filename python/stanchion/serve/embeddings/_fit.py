@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stanchion.common.statistics import Estimate
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.files.stored import load_state, save_state
 from stanchion.serve.embeddings._diagnosis import (
     Signature,
     require_related,

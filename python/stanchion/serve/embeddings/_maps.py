@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from stanchion import ops
-from stanchion.ops._arrays import HOST, Array, Placement
+from stanchion._arrays import HOST, Array, Placement
 from stanchion.serve.embeddings._pairs import Moments
 from stanchion.serve.embeddings._vectors import Vectors, rescaled
 

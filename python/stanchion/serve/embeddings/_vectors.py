@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.fields import is_absent
-from stanchion.ops._arrays import Array, as_floats
+from stanchion.common.files.fields import is_absent
+from stanchion._arrays import Array, as_floats
 
 Vectors = NDArray[np.floating[Any]]
 

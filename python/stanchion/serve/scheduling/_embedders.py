@@ -21,7 +21,7 @@ def embedder_named(name: str) -> Embedder:
     if name == "hashed":
         return hashed_words
     require_extra("models")
-    from stanchion.common.sentences import SentenceModel
+    from stanchion.common.lm.embedder import SentenceModel
 
     # The GPU belongs to the model that is being served.
     model = SentenceModel(

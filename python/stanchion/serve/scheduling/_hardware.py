@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.stored import check_version, replace_atomically, to_json
+from stanchion.common.files.stored import check_version, replace_atomically, to_json
 from stanchion.serve.scheduling._predictor import MAX_TOKENS
 
 _FORMAT_VERSION = 1

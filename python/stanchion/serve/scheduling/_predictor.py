@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.stored import load_state, save_state
+from stanchion.common.files.stored import load_state, save_state
 from stanchion.serve.scheduling._embedders import Embedder, embedder_named
 
 Prompt = str | ArrayLike | None  # text, its embedding, or nothing

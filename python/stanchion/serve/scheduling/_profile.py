@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from scipy import optimize
 
 from stanchion._options import check_integer
-from stanchion.common.fields import count_of, key_of, number_of, text_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import count_of, key_of, number_of, text_of
+from stanchion.common.files.tables import read_table
 
 Table = NDArray[np.float64]
 

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion._options import check_number
-from stanchion.common.fields import Row, count_of, key_of, number_of, text_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import Row, count_of, key_of, number_of, text_of
+from stanchion.common.files.tables import read_table
 from stanchion.serve.scheduling._predictor import MAX_TOKENS, Prompt
 
 

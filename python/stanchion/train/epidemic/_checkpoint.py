@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.checkpoints import read_states, require_identity, save_states, shapes_of
-from stanchion.common.stored import load_state
+from stanchion.common.files.checkpoints import read_states, require_identity, save_states, shapes_of
+from stanchion.common.files.stored import load_state
 from stanchion.train.epidemic._node import Node
 
 _KIND, _FORMAT_VERSION = "epidemic checkpoint", 1

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stanchion.common.fields import text_of
-from stanchion.common.tables import read_table
+from stanchion.common.files.fields import text_of
+from stanchion.common.files.tables import read_table
 
 _ADDRESS = re.compile(r"([a-z0-9_.-]+|\[[0-9a-f:.]+\]):([0-9]{1,5})")
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stanchion import ops
 from stanchion.ops import _aggregate
-from stanchion.ops._arrays import HOST, Placement
+from stanchion._arrays import HOST, Placement
 
 Matrix = NDArray[np.floating[Any]]
 Peers = NDArray[np.int64]

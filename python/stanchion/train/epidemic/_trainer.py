@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stanchion.ops._arrays import Placement
+from stanchion._arrays import Placement
 from stanchion.train.epidemic._node import Node
 
 Vector = NDArray[np.floating[Any]]

@@ -7,7 +7,7 @@ import sklearn
 from scipy import linalg, special
 from sklearn.linear_model import LogisticRegression
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 _FLAT = 1e-4  # the chance of the other choice, for the rows that a direction concerns
 _FIRST_ROWS = 20_000  # give a start, from which all rows need only two steps

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from stanchion.common.statistics import Floats
+from stanchion._arrays import Floats
 
 FEWEST_ROWS = 20  # to fit a boundary, or to tell which clicks are too fast
 _MARGIN = 5  # clean data loses a row beyond the tail with a chance below exp(−5)

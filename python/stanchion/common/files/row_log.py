@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.stored import naming, replace_atomically, to_json, write_lock
+from stanchion.common.files.stored import naming, replace_atomically, to_json, write_lock
 
 
 class RowLog:

@@ -1,4 +1,4 @@
-"""From the caller's arrays or tensors to what the kernels read, and back."""
+"""From the caller's arrays or tensors to what kernels and methods read, and back."""
 
 import sys
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Array = Any  # a NumPy array, a torch tensor, or what np.asarray reads
 FloatArray = NDArray[np.floating[Any]]
+Floats = NDArray[np.float64]
+Labels = NDArray[np.bool_]
 
 _KERNEL_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -111,3 +113,21 @@ def _as_numpy(name: str, value: Array) -> NDArray[Any]:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from error
+
+
+def as_array(name: str, values: Any, shape: tuple[int, ...] | None = None) -> Floats:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers: {error}") from None
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return array
+
+
+def as_finite(name: str, values: Any, shape: tuple[int, ...] | None = None) -> Floats:
+    array = as_array(name, values, shape)
+    if not (is_finite := np.isfinite(array)).all():
+        place = np.argwhere(~is_finite)[0].tolist()
+        raise ValueError(f"{name} must be finite, got {array[tuple(place)]} at {place}")
+    return array

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.fields import Row
-from stanchion.common.stored import replace_atomically, to_json
+from stanchion.common.files.fields import Row
+from stanchion.common.files.stored import replace_atomically, to_json
 
 
 def check_output(path: Path, *inputs: Path | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from stanchion.common.stored import replace_atomically, state_metadata
+from stanchion.common.files.stored import replace_atomically, state_metadata
 
 
 def save_states(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from stanchion.common.chat import Reply
+from stanchion.common.lm.server import Reply
 
 _NAMES = "grade|score|rating|level|answer|tier|difficulty|barrier|severity|refusal|risk|reward"
 _LABEL = rf"(?:final )?(?:{_NAMES})\s?[:=]?\s*"

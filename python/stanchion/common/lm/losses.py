@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from stanchion.common.chat import Conversation, Reply
-from stanchion.common.models import Model, Tokenizer, context_length, is_far_too_long
-from stanchion.common.prompter import Prompter, Tokens
+from stanchion.common.lm.server import Conversation, Reply
+from stanchion.common.lm.loading import Model, Tokenizer, context_length, is_far_too_long
+from stanchion.common.lm.prompter import Prompter, Tokens
 from stanchion.common.training import inference
 
 Prompt = str | Conversation

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from stanchion.common.fields import Row, Value, plain_name, text_of
+from stanchion.common.files.fields import Row, Value, plain_name, text_of
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28

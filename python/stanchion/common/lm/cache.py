@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.row_log import RowLog
-from stanchion.common.stored import check_version, digest
+from stanchion.common.files.row_log import RowLog
+from stanchion.common.files.stored import check_version, digest
 
 _FORMAT_VERSION = 1
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stanchion.common.row_log import RowLog
-from stanchion.common.stored import load_state, replace_atomically, save_state, to_json
+from stanchion.common.files.row_log import RowLog
+from stanchion.common.files.stored import load_state, replace_atomically, save_state, to_json
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from stanchion import ChatServer
-from stanchion.common.chat import Reply
-from stanchion.common.grades import grade_of
-from stanchion.common.judges import Judge, question_about
-from stanchion.common.replies import Replies, function_identity
+from stanchion.common.lm.server import Reply
+from stanchion.common.lm.grades import grade_of
+from stanchion.common.lm.judging import Judge, question_about
+from stanchion.common.lm.cache import Replies, function_identity
 
 QUESTIONS = ["What is the capital of France?", "Count from one to fifty, in words."]
 
@@ -111,7 +111,7 @@ def test_another_file_is_left_alone(write_rows):
 
 
 def test_version_1_opens(tmp_path):
-    path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "replies_v1.jsonl", tmp_path)
+    path = shutil.copy(Path(__file__).parents[2] / "fixtures" / "replies_v1.jsonl", tmp_path)
     with (replies := Replies(path)).opened():
         judge = Judge(
             ChatServer("http://127.0.0.1:1/v1", "small", retries=0), replies, max_tokens=9

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel
 
-from stanchion.common.models import load_model
+from stanchion.common.lm.loading import load_model
 
 _TEXTS_AT_ONCE = 64
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_integer
-from stanchion.common.chat import ChatServer, Conversation, Draw, Reply
+from stanchion.common.lm.server import ChatServer, Conversation, Draw, Reply
 from stanchion.common.extras import require_extra
-from stanchion.common.replies import Replies, function_identity
+from stanchion.common.lm.cache import Replies, function_identity
 
 # A model's name or folder, a loaded model or its pair with a tokenizer, a server, or a function
 # from chat messages to the reply.
@@ -40,8 +40,8 @@ class Judge:
             self._server, identity = model, model._identity()
         elif isinstance(model, str | Path | tuple) or hasattr(model, "generation_config"):
             require_extra("models")
-            from stanchion.common.dialogues import Dialogues
-            from stanchion.common.models import fingerprint, load_model
+            from stanchion.common.lm.losses import Dialogues
+            from stanchion.common.lm.loading import fingerprint, load_model
 
             pair = model if isinstance(model, tuple) else (model,)
             self._dialogues = Dialogues(*load_model(*pair, device=device))

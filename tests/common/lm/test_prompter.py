@@ -5,7 +5,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from stanchion.audit.hallucination import Detector
-from stanchion.common.prompter import Prompter
+from stanchion.common.lm.prompter import Prompter
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 

@@ -7,8 +7,8 @@ from functools import cache
 
 from jinja2 import TemplateError
 
-from stanchion.common.chat import Conversation
-from stanchion.common.models import Model, Tokenizer, text_config
+from stanchion.common.lm.server import Conversation
+from stanchion.common.lm.loading import Model, Tokenizer, text_config
 
 Tokens = tuple[int, ...]
 Span = tuple[int, int]

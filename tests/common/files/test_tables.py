@@ -8,9 +8,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from stanchion.common import tables
-from stanchion.common.fields import number_of, text_of, texts_of, truth_of
-from stanchion.common.tables import read_table
+from stanchion.common.files import tables
+from stanchion.common.files.fields import number_of, text_of, texts_of, truth_of
+from stanchion.common.files.tables import read_table
 
 ROWS = [
     {"question": 'Is "a, b; c"\nfine?', "answers": ["it's", "ü, 1"], "correct": True},

@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from stanchion.common.overlap import require_disjoint
+from stanchion.common.disjoint import require_disjoint
 
 
 @pytest.mark.parametrize(

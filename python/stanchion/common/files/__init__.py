@@ -1,0 +1,1 @@
+"""Reading users' tables, and writing outputs and state that survive a kill."""
