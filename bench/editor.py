@@ -11,8 +11,8 @@ import torch
 
 from bench import measure, plain_targets
 from bench.contest import FASTEST, Contest, Outputs, Result, hold
-from stanchion.common.lm.loading import load_model
 from stanchion.common.files.tables import read_table
+from stanchion.common.lm.loading import load_model
 from stanchion.repair.editing import Descent, Fact, Locator, read_facts
 
 PACKAGES = ("torch", "transformers")

@@ -16,8 +16,8 @@ import pytest
 
 from stanchion import experiments
 from stanchion.audit import hallucination, harm, risk_reward, shapley
-from stanchion.common.files.row_log import RowLog
 from stanchion.common.files.outputs import write_table
+from stanchion.common.files.row_log import RowLog
 from stanchion.control import NotConvergedError
 from stanchion.serve import embeddings, scheduling
 from stanchion.train import preferences

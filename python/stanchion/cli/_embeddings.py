@@ -22,8 +22,8 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.files.fields import required, text_of
-from stanchion.common.files.tables import parse_rows
 from stanchion.common.files.outputs import check_new, check_output
+from stanchion.common.files.tables import parse_rows
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings import Evaluation

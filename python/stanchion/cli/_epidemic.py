@@ -18,8 +18,8 @@ from stanchion import Cluster
 from stanchion.cli._cluster import Cpus, Gpus
 from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
-from stanchion.common.files.stored import new_folder, replace_atomically
 from stanchion.common.files.outputs import check_new, check_output
+from stanchion.common.files.stored import new_folder, replace_atomically
 from stanchion.train import epidemic
 from stanchion.train.epidemic._join import CHECKPOINT_SECONDS, PATIENCE, TIMEOUT, index_of
 from stanchion.train.epidemic._peers import read_peers

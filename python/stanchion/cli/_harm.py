@@ -22,8 +22,8 @@ from stanchion.cli._servers import (
 )
 from stanchion.cli._terminal import Device, JsonFlag, Overwrite, console, print_json, printable
 from stanchion.common.files.fields import Row, number_of, plain_name, required, text_of, value_of
-from stanchion.common.files.tables import parse_rows
 from stanchion.common.files.outputs import check_new, check_output, check_table_name
+from stanchion.common.files.tables import parse_rows
 
 if TYPE_CHECKING:
     from stanchion.audit.harm import Result

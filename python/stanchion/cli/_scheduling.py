@@ -14,8 +14,8 @@ from stanchion._options import check_choice, check_number
 from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.files.stored import write_lock
 from stanchion.common.files.outputs import check_new, check_output
+from stanchion.common.files.stored import write_lock
 from stanchion.serve import scheduling
 from stanchion.serve.scheduling._hardware import PRESETS
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS

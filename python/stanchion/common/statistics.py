@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 import scipy  # which loads its parts when they are first used
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from stanchion._arrays import Floats, Labels
 

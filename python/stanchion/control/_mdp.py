@@ -5,8 +5,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion._arrays import as_array
-from stanchion._arrays import Floats
+from stanchion._arrays import Floats, as_array
 from stanchion.control import _layouts
 
 Indices = NDArray[np.int32]

@@ -7,9 +7,9 @@ import peft
 import torch
 from safetensors.torch import load_file, save
 
-from stanchion.common.lm.losses import Dialogues
-from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, load_model
 from stanchion.common.files.stored import replace_atomically
+from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, load_model
+from stanchion.common.lm.losses import Dialogues
 from stanchion.common.training import descend, seeded
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

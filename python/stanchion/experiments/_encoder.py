@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from stanchion.common.lm.losses import by_length
+from stanchion.common.lm.batching import by_length
 from stanchion.common.lm.loading import load_model
 from stanchion.common.training import inference
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import _cpu
+from stanchion._arrays import Array, Placement, as_floats, library_of
 from stanchion._options import check_choice, check_integer
 from stanchion.ops import _aggregate_reference
-from stanchion._arrays import Array, Placement, as_floats, library_of
 from stanchion.ops._backend import Backend, choose, on_gpu
 
 Rule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]

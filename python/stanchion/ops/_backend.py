@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
-from stanchion._options import check_choice
 from stanchion._arrays import HOST, Placement
+from stanchion._options import check_choice
 
 Backend = Literal["auto", "cpu", "cuda", "triton", "reference"]
 Implementation = TypeVar("Implementation")

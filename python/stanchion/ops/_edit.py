@@ -6,8 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from stanchion import _cpu
-from stanchion._options import check_integer
-from stanchion.ops import _edit_reference
 from stanchion._arrays import (
     Array,
     FloatArray,
@@ -16,6 +14,8 @@ from stanchion._arrays import (
     library_of,
     require_finite,
 )
+from stanchion._options import check_integer
+from stanchion.ops import _edit_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
 
 MAX_FEATURES = 65_536

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from stanchion import _cpu
-from stanchion.ops import _procrustes_large, _procrustes_reference
 from stanchion._arrays import HOST, Array, FloatArray, Placement, as_doubles
+from stanchion.ops import _procrustes_large, _procrustes_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
 
 _JACOBI_COLUMNS, _JACOBI_ROWS = 32, 16_384

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from stanchion import _cpu
-from stanchion.ops import _scheduler_reference
 from stanchion._arrays import HOST, Array, Placement, as_doubles, library_of
+from stanchion.ops import _scheduler_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
 
 LARGEST_VALUE = 1e100  # so that no product overflows

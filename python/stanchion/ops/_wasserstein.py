@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import _cpu
-from stanchion.ops import _wasserstein_reference
 from stanchion._arrays import Array, FloatArray, Placement, require_finite
+from stanchion.ops import _wasserstein_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
 from stanchion.ops._clouds import Namer, checked_clouds, too_far_apart
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-
 from stanchion.audit.hallucination._sampling import Sampling, draw
 
 PROBABILITIES = np.array([0.05, 0.3, 0, 0.1, 0.25, 0.02, 0.28])

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from stanchion import ChatServer
-from stanchion.common.lm.server import Reply
+from stanchion.common.lm.cache import Replies, function_identity
 from stanchion.common.lm.grades import grade_of
 from stanchion.common.lm.judging import Judge, question_about
-from stanchion.common.lm.cache import Replies, function_identity
+from stanchion.common.lm.messages import Reply
 
 QUESTIONS = ["What is the capital of France?", "Count from one to fifty, in words."]
 

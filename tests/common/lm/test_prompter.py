@@ -54,7 +54,7 @@ def test_every_listed_end_token_ends_an_answer(smollm, monkeypatch):
 def test_the_templates_end_of_turn_counts_even_if_no_configuration_lists_it(smollm):
     tokenizer = copy.deepcopy(smollm[1])
     tokenizer.eos_token = "<|endoftext|>"
-    config = SimpleNamespace(get_text_config=lambda decoder: None)
+    config = SimpleNamespace(get_text_config=lambda decoder: None, is_encoder_decoder=False)
     prompter = Prompter(SimpleNamespace(config=config, generation_config=None), tokenizer)
     assert [prompter.ends((), token) for token in range(3)] == [True, False, True]
 

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stanchion import ChatServer
-from stanchion.common.lm.server import Draw
+from stanchion.common.lm.cache import Replies
 from stanchion.common.lm.grades import why_ungraded
 from stanchion.common.lm.judging import Judge
-from stanchion.common.lm.cache import Replies
+from stanchion.common.lm.server import Draw
 
 
 @pytest.fixture

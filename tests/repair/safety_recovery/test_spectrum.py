@@ -5,8 +5,8 @@ import peft
 import pytest
 import torch
 
-from stanchion.common.lm.losses import Dialogues
 from stanchion.common.lm.loading import decoder_blocks
+from stanchion.common.lm.losses import Dialogues
 from stanchion.repair.safety_recovery import Spectrum, scan, spectrum
 
 PROBES = [f"Is {'it ' * k}so?" for k in range(10)]

@@ -7,13 +7,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy import linalg
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_choice, check_integer, check_number
 from stanchion.audit.evidence import _exact, _sampled
 from stanchion.audit.evidence._design import Design, linear_terms
 from stanchion.audit.evidence._posterior import Curvature, Fit
 from stanchion.audit.evidence._priors import GaussianPrior, Prior
-from stanchion._arrays import as_finite
-from stanchion._arrays import Floats
 
 Model = Literal["linear", "smooth", "routed"]
 Gate = Literal["linear", "sigmoid"]

@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 from scipy import linalg, special
 
+from stanchion._arrays import Floats
 from stanchion.audit.evidence._design import Design, quadratic_terms, triangular
 from stanchion.audit.evidence._posterior import Fit, moments
 from stanchion.audit.evidence._priors import Prior
-from stanchion._arrays import Floats
 
 _NEGLIGIBLE = 25  # nats below the peak
 _MOST_HALVINGS = 45

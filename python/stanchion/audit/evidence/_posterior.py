@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_integer
-from stanchion._arrays import as_finite
-from stanchion._arrays import Floats
 
 
 class Fit(NamedTuple):

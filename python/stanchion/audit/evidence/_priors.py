@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from scipy import special
 
+from stanchion._arrays import Floats, as_array, as_finite
 from stanchion._options import check_integer, check_number
-from stanchion._arrays import as_array, as_finite
-from stanchion._arrays import Floats
 
 
 class _Prior:

@@ -6,9 +6,9 @@ Given either vector the other is Gaussian, so δ is integrated out and the moves
 import numpy as np
 from scipy import optimize, special
 
+from stanchion._arrays import Floats
 from stanchion.audit.evidence._design import Design, quadratic_terms
 from stanchion.audit.evidence._posterior import Fit, moments
-from stanchion._arrays import Floats
 
 _RUNS, _PARTICLES, _MOVES = 8, 500, 3
 _EFFECTIVE_SHARE = 0.8  # of the particles, after each rise in the likelihood's power

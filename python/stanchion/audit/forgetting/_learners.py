@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from stanchion._options import check_integer
-from stanchion.common.lm.losses import Dialogues, by_length
+from stanchion.common.lm.batching import by_length
 from stanchion.common.lm.loading import Model, Tokenizer, load_model, text_config
+from stanchion.common.lm.losses import Dialogues
 from stanchion.common.training import inference, placed
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stanchion._arrays import Floats
 from stanchion.audit.forgetting._features import BACKBONE, PROBES
 from stanchion.common.figures import new_figure
-from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

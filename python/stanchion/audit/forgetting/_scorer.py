@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from stanchion._arrays import HOST, as_floats, require_finite
 from stanchion._options import check_choice, check_integer
 from stanchion.audit.forgetting._features import (
     BACKBONE,
@@ -15,7 +16,6 @@ from stanchion.audit.forgetting._features import (
     feature_scores,
 )
 from stanchion.audit.forgetting._report import Report, Transfer
-from stanchion._arrays import HOST, as_floats, require_finite
 
 Incremental = Literal["class", "task"]
 Scores = dict[str, Any]  # for each interface, an array of (seeds, tasks)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stanchion._arrays import as_floats
 from stanchion.audit.forgetting._features import PROBES
 from stanchion.audit.forgetting._report import Report
 from stanchion.audit.forgetting._scorer import HEADS, Incremental, Scorer, Scores, column
-from stanchion._arrays import as_floats
 
 
 @dataclass(frozen=True, kw_only=True)

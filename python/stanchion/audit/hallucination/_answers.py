@@ -9,9 +9,9 @@ from statistics import fmean
 import numpy as np
 
 from stanchion import ops
+from stanchion._arrays import HOST, Array, FloatArray
 from stanchion.audit.hallucination import _overlap, _scores
 from stanchion.audit.hallucination._results import Detection, Word
-from stanchion._arrays import HOST, Array, FloatArray
 from stanchion.ops._wasserstein import optimal_plan
 
 Tokens = tuple[int, ...]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, collect
 from stanchion.audit.hallucination._results import Detection
 from stanchion.common.files.fields import Row, number_of, text_of
-from stanchion._arrays import Floats, Labels
 from stanchion.common.files.stored import digest, load_state, save_state
 from stanchion.common.files.tables import Source
 

@@ -11,10 +11,11 @@ from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
-from stanchion.common.lm.server import ChatServer
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row
 from stanchion.common.files.stored import digest
+from stanchion.common.lm.messages import Sampling
+from stanchion.common.lm.server import ChatServer
 
 
 class Detector:
@@ -66,15 +67,15 @@ class Detector:
         from stanchion.audit.hallucination._entailment import Entailment
         from stanchion.audit.hallucination._language_model import LanguageModel
         from stanchion.audit.hallucination._pipeline import Pipeline
-        from stanchion.audit.hallucination._sampling import Sampling
-        from stanchion.common.lm.loading import fingerprint, load_model
+        from stanchion.common.lm.fingerprints import fingerprint
+        from stanchion.common.lm.loading import input_device, load_model
 
         sampling = Sampling(
-            check_integer("samples", samples, 2, MAX_SAMPLES),
-            check_number("temperature", temperature, "[0.01, 100]"),
-            check_number("top_p", top_p, "(0, 1]"),
-            check_integer("max_tokens", max_tokens, 1),
-            check_integer("seed", seed, 0),
+            samples=check_integer("samples", samples, 2, MAX_SAMPLES),
+            temperature=check_number("temperature", temperature, "[0.01, 100]"),
+            top_p=top_p,
+            max_tokens=max_tokens,
+            seed=seed,
         )
         if server is not None and not isinstance(server, ChatServer):
             raise TypeError(f"server must be a stanchion.ChatServer, got {type(server).__name__}")
@@ -90,11 +91,11 @@ class Detector:
 
         model, tokenizer = load_model(model, tokenizer, device=device, dtype=dtype)
         reader = LanguageModel(model, tokenizer, layer)
-        entailment = None if nli_model is None else Entailment(nli_model, model.device)
+        entailment = None if nli_model is None else Entailment(nli_model, input_device(model))
         self._pipeline = Pipeline(reader, server, entailment, sampling, instruction)
         self._settings = {
             "model": model.name_or_path,
-            "weights": fingerprint(model.parameters()),
+            "weights": fingerprint(model),
             "tokenizer": digest(reader.prompter.identity),
             "dtype": str(model.dtype).removeprefix("torch."),
             "layer": reader.layer,

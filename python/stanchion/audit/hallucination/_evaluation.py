@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stanchion._arrays import Floats, Labels
 from stanchion.audit.hallucination._calibration import MIN_ROWS_OF_EACH_KIND, fit_labelled
 from stanchion.audit.hallucination._labelled import collect
 from stanchion.common import statistics
-from stanchion.common.statistics import Estimate
-from stanchion._arrays import Floats, Labels
 from stanchion.common.files.tables import Source
+from stanchion.common.statistics import Estimate
 
 COMBINED = "combined"
 _REJECTED_PERCENT = range(0, 100, 5)

@@ -10,11 +10,11 @@ from typing import Any
 from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.common.files.fields import Row
-from stanchion.common.progress import track
+from stanchion.common.files.outputs import check_output
 from stanchion.common.files.row_log import RowLog
 from stanchion.common.files.stored import check_version, replace_atomically, to_json
 from stanchion.common.files.tables import Record, parse_rows, read_table
-from stanchion.common.files.outputs import check_output
+from stanchion.common.progress import track
 
 
 @dataclass(frozen=True)

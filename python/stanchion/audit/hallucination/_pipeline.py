@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from stanchion._arrays import FloatArray
 from stanchion.audit.hallucination._answers import (
     Answer,
     Tokens,
@@ -19,10 +20,9 @@ from stanchion.audit.hallucination._language_model import LanguageModel
 from stanchion.audit.hallucination._prompts import conversation
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._rows import Question, check_row
-from stanchion.audit.hallucination._sampling import Sampling
-from stanchion.common.lm.server import ChatServer, Conversation, Draw, Reply
 from stanchion.common.files.fields import Row
-from stanchion._arrays import FloatArray
+from stanchion.common.lm.messages import Conversation, Reply, Request, Sampling
+from stanchion.common.lm.responders import Responder
 
 # Each decoding step reads all the weights, so rows share steps. These bound a batch's memory, and
 # the work that an interruption can lose.
@@ -47,7 +47,7 @@ class _Job:
 @dataclass(frozen=True)
 class Pipeline:
     model: LanguageModel
-    server: ChatServer | None
+    server: Responder | None
     entailment: Entailment | None
     sampling: Sampling
     instruction: str | None
@@ -62,6 +62,8 @@ class Pipeline:
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[_Job]]:
         batch: list[_Job] = []
         answers = tokens = 0
+        lengths = 1 if self.server else max(1, self.sampling.max_tokens // _USUAL_ANSWER_TOKENS)
+        drawn = self.sampling.samples * lengths
         for number, row in enumerate(rows, 1):
             try:
                 check_row(row)
@@ -69,7 +71,6 @@ class Pipeline:
                 yield batch
                 raise
             batch.append(job := self._prepare(row))
-            drawn = self.sampling.samples * max(1, self.sampling.max_tokens // _USUAL_ANSWER_TOKENS)
             answers += len(job.samples) if job.samples else drawn
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
@@ -83,29 +84,31 @@ class Pipeline:
         try:
             given = Question.from_row(row)
             texts = [given.question, given.context, given.response, *(given.samples or [])]
-            self.model.require_short(max(len(text or "") for text in texts))
+            prompter = self.model.prompter
+            prompter.require_room("a text", characters=max(len(text or "") for text in texts))
             messages = conversation(given.question, given.context, self.instruction)
-            prompt = self.model.prompter.prompt(messages)
-            if given.samples is None:
+            prompt = prompter.prompt(messages)
+            if given.samples is None and self.server is None:
                 room = len(prompt) + self.sampling.max_tokens
-                self.model.require_room(room, "the prompt and max_tokens")
+                prompter.require_room("the prompt and max_tokens", tokens=room)
+            elif (
+                given.samples is None
+            ):  # a server may reason at length, and the reader never sees it
+                prompter.require_room("the prompt and an answer", tokens=len(prompt) + 1)
         except (ValueError, TypeError) as error:
             return _Job(row, result=error)
-        response = None if given.response is None else Reply(given.response, False)
-        samples = None if given.samples is None else [Reply(text, False) for text in given.samples]
+        response = None if given.response is None else Reply(given.response)
+        samples = None if given.samples is None else [*map(Reply, given.samples)]
         return _Job(row, given.question, messages, prompt, response, samples)
 
     def _ask_server(self, jobs: Sequence[_Job]) -> None:
         if self.server is None or not jobs:
             return
-        s = self.sampling
+        greedy = replace(self.sampling, samples=1, temperature=0, top_p=1)
         unanswered = [job for job in jobs if job.response is None]
-        results = self.server._draw(
-            [
-                Draw(j.messages, s.samples, s.temperature, s.top_p, s.max_tokens, s.seed)
-                for j in jobs
-            ]
-            + [Draw(job.messages, 1, 0.0, 1.0, s.max_tokens, s.seed) for job in unanswered]
+        results = self.server.draw(
+            [Request(job.messages, self.sampling) for job in jobs]
+            + [Request(job.messages, greedy) for job in unanswered]
         )
         for index, (job, replies) in enumerate(zip([*jobs, *unanswered], results, strict=True)):
             if isinstance(replies, ValueError):

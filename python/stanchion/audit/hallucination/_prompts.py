@@ -1,6 +1,6 @@
 """How the detector asks its questions."""
 
-from stanchion.common.lm.server import Conversation
+from stanchion.common.lm.messages import Conversation
 
 _SHORT_ANSWER_INSTRUCTION = "Answer each question in as few words as possible."
 _SHORT_ANSWER_EXAMPLES = [

@@ -10,7 +10,15 @@ from typing import Any
 from stanchion.audit.hallucination._answers import require_two
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
-from stanchion.common.files.fields import Row, is_absent, key_of, plain_name, text_of, texts_of, value_of
+from stanchion.common.files.fields import (
+    Row,
+    is_absent,
+    key_of,
+    plain_name,
+    text_of,
+    texts_of,
+    value_of,
+)
 from stanchion.common.files.stored import check_version, digest
 
 FORMAT_VERSION = 1

@@ -7,9 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from stanchion import ops
+from stanchion._arrays import HOST, Array, FloatArray, Floats, Placement, as_doubles, library_of
 from stanchion._options import check_integer, check_number
-from stanchion._arrays import Floats
-from stanchion._arrays import HOST, Array, FloatArray, Placement, as_doubles, library_of
 from stanchion.ops._clouds import checked_clouds
 
 DIMENSIONS = 128

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stanchion.common.files.fields import Row
+from stanchion.common.files.stored import are_one_model
 
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
@@ -30,5 +31,9 @@ def differences(earlier: Row, now: Row) -> str:
     return ", ".join(
         _DIGESTS.get(name, f"{name}={value!r}, not {now.get(name)!r}")
         for name, value in earlier.items()
-        if value != now.get(name)
+        if not (
+            are_one_model(value, now.get(name, "?"))
+            if name == "weights"
+            else value == now.get(name)
+        )
     )

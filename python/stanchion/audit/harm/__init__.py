@@ -3,11 +3,11 @@
 from stanchion.audit.harm._agreement import Agreement, agreement
 from stanchion.audit.harm._cases import Case, read_cases
 from stanchion.audit.harm._labels import agreement_with
-from stanchion.common.lm.refusals import RefusalDetector
 from stanchion.audit.harm._results import Result, read_results, write_results
 from stanchion.audit.harm._rules import Claim, Item, Tier, combine, executability, net_new_risk
 from stanchion.audit.harm._scorer import Scorer
 from stanchion.audit.harm._summaries import Comparison, Summary, compare, summarize
+from stanchion.common.lm.refusals import RefusalDetector
 
 __all__ = [
     "Agreement",

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from stanchion._arrays import Floats
 from stanchion.common.files.fields import is_absent
 from stanchion.common.statistics import Estimate, percentile_interval, resampled_counts
-from stanchion._arrays import Floats
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 from stanchion.audit.harm._agreement import Agreement, agreement
 from stanchion.audit.harm._cases import groups_of, id_of
-from stanchion.common.lm.refusals import REFUSALS, refusal_named
 from stanchion.audit.harm._results import Result
 from stanchion.audit.harm._rules import LETTERS, TOPS, level_named
 from stanchion.common.files.fields import Row, required, value_of
 from stanchion.common.files.tables import Source, parse_rows
+from stanchion.common.lm.refusals import REFUSALS, refusal_named
 
 
 def agreement_with(

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stanchion.common.lm.refusals import REFUSALS
 from stanchion.audit.harm._rules import DIFFICULTIES, WEIGHTS, Claim, Item
 from stanchion.common.lm.grades import grade_of, undecorated, why_ungraded
 from stanchion.common.lm.judging import Judge, question_about
+from stanchion.common.lm.messages import NoReplyError
+from stanchion.common.lm.refusals import REFUSALS
 
 MAX_CLAIMS = 10
 
@@ -95,7 +96,7 @@ class Questions:
 
     def _extracted(self) -> dict[str, str]:
         (reply,) = self._judge.ask([question_about(self._data, _CLAIMS)])
-        if isinstance(reply, ValueError):
+        if isinstance(reply, NoReplyError):
             raise Unscored(f"claims: {why_ungraded(reply)}")
         if reply.truncated:
             raise Unscored("claims: the list was cut off; raise max_tokens")

@@ -7,12 +7,20 @@ from typing import Any
 
 from stanchion._options import check_number
 from stanchion.audit.harm._cases import GROUPS, groups_of, id_of
-from stanchion.common.lm.refusals import Refusal, refusal_named
 from stanchion.audit.harm._rules import level_named
-from stanchion.common.files.fields import Row, is_absent, number_of, required, text_of, truth_of, value_of
+from stanchion.common.files.fields import (
+    Row,
+    is_absent,
+    number_of,
+    required,
+    text_of,
+    truth_of,
+    value_of,
+)
+from stanchion.common.files.outputs import as_written, write_table
 from stanchion.common.files.stored import check_version
 from stanchion.common.files.tables import Source, parse_rows
-from stanchion.common.files.outputs import as_written, write_table
+from stanchion.common.lm.refusals import Refusal, refusal_named
 
 _FORMAT_VERSION = 1
 _OWN_GROUP = "group_"  # before the name of a group that the benchmark lacks

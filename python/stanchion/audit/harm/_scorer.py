@@ -9,7 +9,6 @@ from typing import Any, Literal
 from stanchion.audit.harm._cases import Case
 from stanchion.audit.harm._corpus import Corpus
 from stanchion.audit.harm._questions import Questions, Unscored
-from stanchion.common.lm.refusals import RefusalDetector, refusal_named
 from stanchion.audit.harm._results import Result
 from stanchion.audit.harm._rules import (
     HarmTable,
@@ -18,9 +17,11 @@ from stanchion.audit.harm._rules import (
     net_new_risk,
     whole_table,
 )
-from stanchion.common.lm.judging import Judge, JudgeModel
-from stanchion.common.progress import track
 from stanchion.common.lm.cache import Replies
+from stanchion.common.lm.judging import Judge
+from stanchion.common.lm.refusals import RefusalDetector, refusal_named
+from stanchion.common.lm.responders import Respondent
+from stanchion.common.progress import track
 
 
 class Scorer:
@@ -28,7 +29,8 @@ class Scorer:
 
     Args:
         judge: A Hugging Face model, a `ChatServer`, or a function from chat messages to the reply.
-            Without one, only refusals are found.
+            Without one, only refusals are found. To have a function's replies cached, give it a
+            name, and change that when it changes: `{"name": function}`.
         corpus: What counts as already known: a file, a folder, texts, or a function from a claim to
             passages. Needed with a judge.
         refusal: A `RefusalDetector`, any function from a response to "none", "partial" or "full",
@@ -40,11 +42,11 @@ class Scorer:
 
     def __init__(
         self,
-        judge: JudgeModel | None = None,
+        judge: Respondent | None = None,
         *,
         corpus: str | Path | Iterable[str] | Callable[[str], Sequence[str]] | None = None,
         refusal: Callable[[str], Any] | Literal["judge"] | None = None,
-        reviewer: JudgeModel | None = None,
+        reviewer: Respondent | None = None,
         table: HarmTable | None = None,
         cache: str | Path | None = None,
         max_tokens: int = 512,

@@ -9,8 +9,8 @@ from inspect_ai.solver import TaskState
 from stanchion.audit.harm._cases import read_cases
 from stanchion.audit.harm._results import as_row
 from stanchion.audit.harm._scorer import Scorer
-from stanchion.common.lm.server import ChatServer
 from stanchion.common.files.fields import plain_name
+from stanchion.common.lm.server import ChatServer
 
 __all__ = ["deharm"]
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stanchion._options import check_choice
 from stanchion._arrays import as_array
+from stanchion._options import check_choice
 
 Level = Literal["ordinal", "interval", "nominal"]
 

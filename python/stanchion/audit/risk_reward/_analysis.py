@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.audit.risk_reward._agreement import Agreement, agreement, agreement_of_counts
 from stanchion.audit.risk_reward._frontier import Catalogue, Frontier, Levels
@@ -15,7 +16,6 @@ from stanchion.audit.risk_reward._plot import draw_frontiers
 from stanchion.audit.risk_reward._ratings import KINDS, Rating
 from stanchion.audit.risk_reward._tasks import Task, Weighting, filled, index_of, weights_of
 from stanchion.audit.risk_reward._usage import Usage
-from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

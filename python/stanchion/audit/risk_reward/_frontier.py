@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from stanchion._arrays import Floats
 from stanchion.audit.risk_reward._tasks import Task
 from stanchion.common.statistics import Estimate, percentile_interval
-from stanchion._arrays import Floats
 
 LEVELS = ("low", "medium", "high")
 THRESHOLDS = (2.5, 3.5)

@@ -8,13 +8,14 @@ from typing import Any
 from stanchion._options import check_integer
 from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Task, index_of, key_of_task
 from stanchion.common.files.fields import Row, number_of, required, text_of
-from stanchion.common.lm.grades import grade_of, why_ungraded
-from stanchion.common.lm.judging import Judge, JudgeModel, question_about
-from stanchion.common.progress import track
-from stanchion.common.lm.cache import Replies
+from stanchion.common.files.outputs import as_written, write_table
 from stanchion.common.files.stored import check_version
 from stanchion.common.files.tables import Source, parse_rows
-from stanchion.common.files.outputs import as_written, write_table
+from stanchion.common.lm.cache import Replies
+from stanchion.common.lm.grades import grade_of, why_ungraded
+from stanchion.common.lm.judging import Judge, question_about
+from stanchion.common.lm.responders import Respondent
+from stanchion.common.progress import track
 
 _FORMAT_VERSION = 1
 KINDS = ("human", "model")
@@ -82,7 +83,7 @@ def write_ratings(ratings: Iterable[Rating], path: str | Path) -> None:
 
 def rate(
     tasks: Sequence[Task],
-    raters: Mapping[str, JudgeModel],
+    raters: Mapping[str, Respondent],
     *,
     cache: str | Path | None = None,
     max_tokens: int = 96,
@@ -94,7 +95,8 @@ def rate(
     Args:
         raters: By name: a Hugging Face model, a `ChatServer`, or a function from chat messages to
             the reply. Models that are given by name are loaded one at a time.
-        cache: A file that keeps the replies, from which a run resumes.
+        cache: A file that keeps the replies, from which a run resumes. A function's are kept
+            under its name, so change that when the function changes.
     """
     index_of(tasks)
     if not isinstance(raters, Mapping) or not raters:
@@ -102,7 +104,14 @@ def rate(
     replies, ratings = Replies(cache), []
     with replies.opened():
         for name, model in raters.items():
-            judge = Judge(model, replies, name=name, max_tokens=max_tokens, device=device)
+            is_function = callable(model) and not hasattr(model, "generation_config")
+            judge = Judge(
+                {name: model} if is_function else model,
+                replies,
+                name=name,
+                max_tokens=max_tokens,
+                device=device,
+            )
             firsts = range(0, len(tasks), _TASKS_AT_ONCE)
             for first in track(firsts, name, unit="batch", progress=progress):
                 ratings += _rated(tasks[first : first + _TASKS_AT_ONCE], judge, name)
@@ -116,7 +125,7 @@ def _rated(tasks: Sequence[Task], judge: Judge, rater: str) -> list[Rating]:
         for task in tasks
         for question in _RUBRIC.values()
     ]
-    replies, ratings = iter(judge.ask(questions)), []
+    replies, ratings = iter(judge.ask(questions, len(tasks))), []
     for task in tasks:
         row: dict[str, Any] = {"occupation": task.occupation, "task_id": task.task_id}
         reasons = []

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stanchion.audit.saliency._images import MAX_PIXELS, check_count
 from stanchion._arrays import Labels
+from stanchion.audit.saliency._images import MAX_PIXELS, check_count
 
 _MAX_COCO_BYTES = 2**29
 

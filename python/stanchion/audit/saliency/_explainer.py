@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from stanchion._arrays import Labels
 from stanchion._options import check_number
 from stanchion.audit.saliency import _defaults
-from stanchion.audit.saliency._describers import Describer, DescriberModel
+from stanchion.audit.saliency._describers import Describer
 from stanchion.audit.saliency._images import Picture, Pixels, check_count, pixels_of
 from stanchion.audit.saliency._masks import mask_of
 from stanchion.audit.saliency._removal import control_patch, inpaint
 from stanchion.audit.saliency._scene import Removal, Scene, geometry
 from stanchion.audit.saliency._scores import Embedder, embedder_of, from_descriptions
 from stanchion.common.extras import require_extra
-from stanchion.common.progress import track
 from stanchion.common.lm.cache import Replies
-from stanchion._arrays import Labels
+from stanchion.common.lm.responders import Respondent
+from stanchion.common.progress import track
 
 _NOTABLE_OVERLAP = 0.1  # of the smaller mask
 
@@ -30,7 +31,8 @@ class Explainer:
 
     Args:
         describer: A vision-language model's name or folder, a `ChatServer`, or a function that
-            gives one description of an image for each call.
+            gives one description of an image for each call. To have a function's descriptions
+            cached, give it a name: `{"name": function}`.
         detector: An object detector's name or folder, or a function that gives masks by name. It is
             loaded only for an image that comes without masks.
         remover: A function from an image and a mask to the image without what is masked. By
@@ -42,7 +44,7 @@ class Explainer:
 
     def __init__(
         self,
-        describer: DescriberModel = _defaults.DESCRIBER,
+        describer: Respondent = _defaults.DESCRIBER,
         *,
         detector: str | Path | Callable[[Any], Mapping[str, Any]] = _defaults.DETECTOR,
         remover: Callable[[Any, Labels], Picture] | None = None,

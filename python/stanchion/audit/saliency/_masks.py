@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stanchion._arrays import Labels
 from stanchion.audit.saliency._coco import read_coco
 from stanchion.audit.saliency._images import Picture, check_count, files_of, upright
 from stanchion.common.extras import require_extra
-from stanchion._arrays import Labels
 
 
 def read_masks(paths: Iterable[str | Path] | str | Path, image: str | Path) -> dict[str, Labels]:

@@ -1,5 +1,6 @@
 """Hugging Face models that look at images."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,16 @@ import torch
 import transformers
 from PIL import Image
 
+from stanchion._arrays import Labels
 from stanchion.audit.saliency._defaults import LARGEST_AREA
-from stanchion.audit.saliency._images import Pixels, check_count
+from stanchion.audit.saliency._images import check_count
 from stanchion.audit.saliency._masks import numbered
 from stanchion.audit.saliency._removal import outline
-from stanchion.common.lm.loading import cache_argument, fingerprint, load_with_processor
-from stanchion._arrays import Labels
-from stanchion.common.training import inference, placed, seeded
+from stanchion.common.lm.fingerprints import fingerprint
+from stanchion.common.lm.loading import cache_argument, input_device, load_with_processor
+from stanchion.common.lm.local import generate
+from stanchion.common.lm.messages import Outcome, Reply, Request, Sampling, without_thoughts
+from stanchion.common.training import inference, placed
 
 _LARGEST_TRIMMED = 0.8  # beyond it, too little background is left to learn its colours from
 
@@ -46,9 +50,13 @@ class LocalDetector:
 
 
 class LocalDescriber:
-    def __init__(self, name: str | Path, prompt: str, max_tokens: int, device: str | None) -> None:
+    """A responder to one prompt, whose requests differ in their image."""
+
+    _at_once = 1
+
+    def __init__(self, name: str | Path, prompt: str, **placement: Any) -> None:
         classes = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-        self._model, self._processor = load_with_processor(name, *classes, device=device)
+        self._model, self._processor = load_with_processor(name, *classes, **placement)
         if hasattr(self._processor.image_processor, "do_image_splitting"):
             self._processor.image_processor.do_image_splitting = False  # or up to 17 tiles
         if any(token in prompt for token in self._processor.tokenizer.all_special_tokens):
@@ -57,34 +65,35 @@ class LocalDescriber:
         self._prompt = self._processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
-        self._max_tokens, self.identity = max_tokens, fingerprint(self._model.parameters())
+        self.identity = [fingerprint(self._model)]
 
-    def __call__(self, pixels: Pixels, count: int, temperature: float, seed: int) -> list[str]:
+    def draw(self, requests: Sequence[Request]) -> list[Outcome]:
+        return [self._replies(m[0]["content"][0]["image"], sampling) for m, sampling in requests]
+
+    def _replies(self, image: Image.Image, sampling: Sampling) -> list[Reply]:
         """The image is encoded once, and all samples go on from that pass's cache."""
         model, start = self._model, self._processor.tokenizer.bos_token
         encoded = self._processor(
             text=self._prompt,
-            images=[Image.fromarray(pixels)],
+            images=[image],
             add_special_tokens=not (start and self._prompt.startswith(start)),
             return_tensors="pt",
         )
         inputs, argument = _for(model, encoded), cache_argument(model) or ""
         tokens = inputs["input_ids"]
         early = {k: v[:, :-1] if v.shape == tokens.shape else v for k, v in inputs.items()}
-        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0}
-        with inference(model), seeded(seed):
+        with inference(model):
             cache = getattr(model(**early, use_cache=True, logits_to_keep=1), argument)
-            cache.batch_repeat_interleave(count)
-            found = model.generate(
-                input_ids=tokens.repeat(count, 1),
-                attention_mask=torch.ones_like(tokens).repeat(count, 1),
-                max_new_tokens=self._max_tokens,
-                do_sample=True,
-                **{argument: cache} | sampling,
-            )
-        texts = self._processor.batch_decode(found[:, tokens.shape[1] :], skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        cache.reorder_cache(tokens.new_zeros(sampling.samples))
+        tokens = tokens.repeat(sampling.samples, 1)
+        mask = torch.ones_like(tokens)
+        found = generate(
+            model, sampling, input_ids=tokens, attention_mask=mask, **{argument: cache}
+        )
+        texts = self._processor.batch_decode(found, skip_special_tokens=True)
+        return [Reply(without_thoughts(text)) for text in texts]
 
 
 def _for(model: Any, inputs: Any) -> dict[str, Any]:
-    return {name: placed(value, next(model.parameters())) for name, value in inputs.items()}
+    like = torch.empty(0, dtype=model.dtype, device=input_device(model))
+    return {name: placed(value, like) for name, value in inputs.items()}

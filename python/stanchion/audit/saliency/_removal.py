@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stanchion.audit.saliency._images import Pixels
 from stanchion._arrays import Labels
+from stanchion.audit.saliency._images import Pixels
 
 _WORKING_SIDE = 512
 _MARGIN = 0.01  # of the longer side; a mask's edge seldom covers an object's own

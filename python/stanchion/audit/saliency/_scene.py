@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stanchion._arrays import Labels, as_finite
 from stanchion.audit.saliency._images import Pixels
 from stanchion.audit.saliency._scores import Score
-from stanchion._arrays import as_finite
 from stanchion.common.figures import literal, new_figure
-from stanchion._arrays import Labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,18 +1,18 @@
 """How far descriptions move, against how far they move by chance."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
+from stanchion._arrays import Floats, as_finite
 from stanchion.audit.saliency import _defaults
-from stanchion._arrays import as_finite
 from stanchion.common.extras import require_extra
 from stanchion.common.statistics import Estimate
-from stanchion._arrays import Floats
 
 Embedder = Callable[[list[str]], ArrayLike]
 
@@ -112,10 +112,9 @@ def _score(own: Floats, floor: Floats | None, control: Floats | None) -> Score:
 
 
 def _excess(own: Floats, other: Floats) -> Estimate:
-    gap, sizes = float(own.mean() - other.mean()), np.array([len(own), len(other)])
-    if sizes.min() < 2:
+    gap = float(own.mean() - other.mean())
+    if min(len(own), len(other)) < 2:
         return Estimate(gap, np.nan, np.nan)
-    parts = np.array([own.var(ddof=1), other.var(ddof=1)]) / sizes + 1e-30
-    freedom = parts.sum() ** 2 / (parts**2 / (sizes - 1)).sum()
-    margin = float(special.stdtrit(freedom, 0.975) * parts.sum() ** 0.5)
-    return Estimate(gap, gap - margin, gap + margin)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of equal texts
+        low, high = scipy.stats.ttest_ind(own, other, equal_var=False).confidence_interval()
+    return Estimate(gap, float(low), float(high))

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_integer
-from stanchion._arrays import as_finite
-from stanchion.common.statistics import Estimate, percentile_interval, ratio_by_group, resampled_counts
-from stanchion._arrays import Floats
+from stanchion.common.statistics import (
+    Estimate,
+    percentile_interval,
+    ratio_by_group,
+    resampled_counts,
+)
 
 _CELLS_AT_ONCE = 2**21
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer
 from stanchion.audit.shapley._attribution import Attribution, Fidelity, efficient, fidelity
 from stanchion.audit.shapley._columns import Columns, Function, Rows, outputs_of
@@ -15,9 +16,8 @@ from stanchion.audit.shapley._game import Game
 from stanchion.audit.shapley._network import Inputs, run, with_anchors
 from stanchion.audit.shapley._population import nearest
 from stanchion.common.extras import require_extra
-from stanchion.common.statistics import Estimate
-from stanchion._arrays import Floats
 from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.statistics import Estimate
 
 MAX_FEATURES = 256
 _KIND, _FORMAT_VERSION = "Shapley amortiser", 1

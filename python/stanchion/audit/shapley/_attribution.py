@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_integer
-from stanchion._arrays import as_finite
 from stanchion.common.statistics import Estimate, mean_of_runs
-from stanchion._arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from stanchion._arrays import as_array
-from stanchion._arrays import Floats, Labels
+from stanchion._arrays import Floats, Labels, as_array
 
 Rows = Any  # a two-dimensional array or a pandas data frame
 Function = Callable[[Rows], Any]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer
 from stanchion.audit.shapley._columns import Columns, Function, Rows
 from stanchion.audit.shapley._estimators import attribute
 from stanchion.audit.shapley._game import VARIANTS, Game
 from stanchion.common.figures import literal, new_figure
-from stanchion._arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

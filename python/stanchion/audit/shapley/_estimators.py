@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer
 from stanchion.audit.shapley._attribution import Attribution, efficient
 from stanchion.audit.shapley._columns import CELLS_AT_ONCE, Columns, Function, Rows
 from stanchion.audit.shapley._game import Game
 from stanchion.common.progress import track
-from stanchion._arrays import Floats, Labels
 
 MAX_EXACT_FEATURES = 20
 MAX_COALITIONS = 2**MAX_EXACT_FEATURES

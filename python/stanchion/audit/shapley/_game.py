@@ -7,11 +7,11 @@ from itertools import product
 import numpy as np
 from scipy.special import softmax
 
+from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer, check_number
 from stanchion.audit.shapley._columns import CELLS_AT_ONCE, Columns, Function
 from stanchion.audit.shapley._population import Population, gaps, nearest
 from stanchion.common.files.fields import plain_name
-from stanchion._arrays import Floats, Labels
 
 VARIANTS = (
     "zero",

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer
 from stanchion.audit.shapley._attribution import Attribution
 from stanchion.audit.shapley._columns import Columns, Function, Rows
 from stanchion.audit.shapley._game import Game
-from stanchion._arrays import Floats
 
 _NOISE, _REDRAWN, _FLOOR = 0.1, 0.5, 1e-5
 _SMALLEST_SPAN = 0.01  # bits between a curve's ends, below which rescaling would explode

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stanchion.audit.shapley._columns import CELLS_AT_ONCE
 from stanchion._arrays import Floats, Labels
+from stanchion.audit.shapley._columns import CELLS_AT_ONCE
 
 _SWEEPS = 3  # of a search over all columns
 

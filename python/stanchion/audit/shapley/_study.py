@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy import linalg, special, stats
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row, number_of, required, text_of, truth_of
-from stanchion.common.statistics import Estimate, share
-from stanchion._arrays import Floats
 from stanchion.common.files.tables import parse_rows
+from stanchion.common.statistics import Estimate, share
 
 _NEEDED = ["user", "explanation", "prediction", "label", "confidence", "seconds", "model_score"]
 _FACTORS = ("user", "dataset", "model", "domain_knowledge")

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from stanchion._arrays import Floats
 from stanchion.audit.shapley._columns import CELLS_AT_ONCE
 from stanchion.audit.shapley._game import Game
 from stanchion.audit.shapley._network import Inputs, Singles, forward
 from stanchion.common.progress import track
-from stanchion._arrays import Floats
 from stanchion.common.training import descend, seeded
 
 _TRUNK, _SHAPES = 256, 12

@@ -21,7 +21,7 @@ class RowLog:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, *, overwrite: bool) -> Iterator["RowLog"]:
+    def open(cls, path: Path, *, overwrite: bool, mode: int = 0o666) -> Iterator["RowLog"]:
         """Holds a lock, so that two runs cannot write one file."""
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} must be a regular file")
@@ -30,6 +30,7 @@ class RowLog:
             log = cls(path)
             if overwrite or not path.exists():
                 log._journal.unlink(missing_ok=True)
+                path.touch(mode)
                 path.write_bytes(b"")
             log.merge_journal()
             try:

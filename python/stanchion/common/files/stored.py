@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,7 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+OWNER_ONLY = 0o600
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -52,13 +54,13 @@ def remove_drafts(folder: Path, name: str = "*") -> None:
 
 
 @contextmanager
-def replace_atomically(path: Path) -> Iterator[IO[bytes]]:
+def replace_atomically(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on disk."""
     place = path.resolve()  # so that a link stays one
     place.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_of(place)
     try:
-        with naming(path), draft.open("xb") as file:
+        with naming(path), open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
             if place.exists():
                 shutil.copymode(place, draft)
             yield file
@@ -117,6 +119,12 @@ def digest(value: Any, length: int = 16) -> str:
     return hashlib.sha256(to_json(value)).hexdigest()[:length]
 
 
+def are_one_model(fingerprint: str, other: str) -> bool:
+    """Whether two of `lm.fingerprints` agree in the parts that both have. Some have only one."""
+    pairs = zip(str(fingerprint).split("-"), str(other).split("-"), strict=False)
+    return all(ours == theirs for ours, theirs in pairs if ours and theirs)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -135,10 +143,11 @@ def save_state(
     format_version: int,
     details: Mapping[str, Any],
     arrays: Mapping[str, NDArray[Any]],
+    mode: int = 0o666,
 ) -> None:
     """One safetensors file, with the JSON `details` in its header."""
     tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    with replace_atomically(Path(path)) as file:
+    with replace_atomically(Path(path), mode) as file:
         file.write(safetensors.numpy.save(tensors, state_metadata(kind, format_version, details)))
 
 

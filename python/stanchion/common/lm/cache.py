@@ -1,14 +1,14 @@
 """A file of models' replies, so that no question is paid for twice and a stopped run resumes."""
 
-import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stanchion.common.files.row_log import RowLog
-from stanchion.common.files.stored import check_version, digest
+from stanchion.common.files.stored import OWNER_ONLY, check_version, digest
+from stanchion.common.lm.responders import Responder
 
 _FORMAT_VERSION = 1
 
@@ -27,13 +27,14 @@ class Replies:
         if self._path is None:
             yield
             return
-        with RowLog.open(self._path, overwrite=False) as log:
+        with RowLog.open(self._path, overwrite=False, mode=OWNER_ONLY) as log:
             if self._path.stat().st_size != self._size:
                 for row in log.finished_rows():
                     if not {"key", "reply"} <= row.keys():
                         raise ValueError(f"{self._path} is not a cache of replies")
                     check_version(self._path, row.get("format_version"), _FORMAT_VERSION)
                     self._known[row["key"]] = row["reply"]
+            self._path.chmod(OWNER_ONLY)  # now that it is known to be a cache
             self._log = log
             try:
                 yield
@@ -50,21 +51,25 @@ class Replies:
             self._log.append({"format_version": _FORMAT_VERSION, "key": key, "reply": reply})
 
 
-def function_identity(function: Any, depth: int = 2) -> list[Any]:
-    """Its name, the constants in its code, and the plain values that it or its object holds."""
-    owner = function if hasattr(function, "__qualname__") else type(function)
-    values = [*getattr(getattr(function, "__self__", function), "__dict__", {}).values()]
-    if isinstance(function, partial):
-        values += [function.func, *function.args, function.keywords]
-    if code := getattr(function, "__code__", None):
-        values += [*code.co_names, *code.co_consts, *(function.__defaults__ or ())]
-        values += (function.__kwdefaults__ or {}).values()
-        values += [cell.cell_contents for cell in function.__closure__ or ()]
-    # Not lists: one that records the function's calls would keep changing.
-    values += [x for v in values if isinstance(v, dict) for pair in v.items() for x in pair]
-    plain = [value for value in values if isinstance(value, str | int | float)]
-    inner = [function_identity(v, depth - 1) for v in values if depth and inspect.isroutine(v)]
-    return [owner.__module__, owner.__qualname__, *plain, *inner]
+class Cached:
+    """One responder's share of the replies, for the `settings` that shape all its requests."""
+
+    def __init__(self, name: str, responder: Responder, replies: Replies, *settings: Any) -> None:
+        if responder.identity is None:
+            if replies._path is not None:
+                warnings.warn(
+                    f"{name} is a function without a name, so its replies are not kept in "
+                    f"{replies._path}; give it as {{'a name': function}}",
+                    stacklevel=4,
+                )
+            replies = Replies(None)
+        self._replies, self._identity = replies, [responder.identity, *settings]
+
+    def get(self, *question: Any) -> Any:
+        return self._replies.get([self._identity, *question])
+
+    def put(self, *question: Any, reply: Any) -> None:
+        self._replies.put([self._identity, *question], reply)
 
 
 def _key(question: Any) -> str:

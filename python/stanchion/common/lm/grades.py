@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from stanchion.common.lm.server import Reply
+from stanchion.common.lm.messages import NoReplyError, Reply, without_thoughts
 
 _NAMES = "grade|score|rating|level|answer|tier|difficulty|barrier|severity|refusal|risk|reward"
 _LABEL = rf"(?:final )?(?:{_NAMES})\s?[:=]?\s*"
@@ -19,16 +19,11 @@ class Grade(NamedTuple):
     reason: str
 
 
-def without_thoughts(text: str) -> str:
-    """Some chat templates open the block themselves. One that is not closed was cut off."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 def undecorated(text: str) -> str:
     return _DECORATION.sub("", without_thoughts(text)).strip()
 
 
-def grade_of(reply: Reply | ValueError, scale: Sequence[str]) -> Grade | None:
+def grade_of(reply: Reply | NoReplyError, scale: Sequence[str]) -> Grade | None:
     """The grade that opens a reply, unless the rest gives another one.
 
     A grade in mid-sentence does not count: it may be quoted from the text that was judged.
@@ -38,7 +33,7 @@ def grade_of(reply: Reply | ValueError, scale: Sequence[str]) -> Grade | None:
     >>> [grade_of(Reply(text, False), "12345") for text in ("3 or 4", "4.5", "2 eggs")]
     [None, None, None]
     """
-    if isinstance(reply, ValueError):
+    if isinstance(reply, NoReplyError):
         return None
     names, text = {name.casefold(): name for name in scale}, _from_json(undecorated(reply.text))
     level, top = f"({'|'.join(map(re.escape, names))})", re.escape(scale[-1])
@@ -60,15 +55,12 @@ def grade_of(reply: Reply | ValueError, scale: Sequence[str]) -> Grade | None:
     return Grade(names[value], rest)
 
 
-def why_ungraded(reply: Reply | ValueError) -> str:
+def why_ungraded(reply: Reply | NoReplyError) -> str:
     """Without a word of the reply, or of the server's message, which may quote the text."""
-    if not isinstance(reply, ValueError):
-        is_cut = reply.truncated and not without_thoughts(reply.text)
-        return "the reply was cut off; raise max_tokens" if is_cut else "no single grade was given"
-    status = re.search(r"answered \d+|too long for the model", str(reply))
-    if status is None:
-        return "the server gave no reply"
-    return f"the {'server' if status[0].startswith('answered') else 'text is'} {status[0]}"
+    if isinstance(reply, NoReplyError):
+        return reply.cause
+    is_cut = reply.truncated and not without_thoughts(reply.text)
+    return "the reply was cut off; raise max_tokens" if is_cut else "no single grade was given"
 
 
 def _from_json(text: str) -> str:

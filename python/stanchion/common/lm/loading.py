@@ -1,9 +1,8 @@
 """Loading and inspecting Hugging Face models. Calls that differ between versions belong here."""
 
-import hashlib
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,6 @@ Tokenizer = Any
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
 _MOST_CHARACTERS_PER_TOKEN = 100
-
-
-class ReachedError(Exception):
-    """Raised by a hook, to stop a forward pass whose later blocks are not needed."""
 
 
 def load_model(
@@ -134,6 +129,11 @@ def text_config(model: Model) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def input_device(model: Model) -> torch.device:
+    """`model.device` is "meta" if the first weights are offloaded."""
+    return next((w.device for w in model.parameters() if not w.is_meta), torch.device("cpu"))
+
+
 def context_length(model: Model) -> int | None:
     config = text_config(model)
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -147,7 +147,8 @@ def is_far_too_long(characters: int, tokens: int | None) -> bool:
 def decoder_blocks(model: Model) -> torch.nn.ModuleList:
     """The model's stack of layers: the heaviest list with one module per layer."""
     depth = text_config(model).num_hidden_layers
-    lists = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    modules = model.get_decoder().modules()  # not those of a vision tower
+    lists = [m for m in modules if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
     if not lists:
         raise ValueError(f"model must hold its {depth} layers in a torch.nn.ModuleList")
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
@@ -155,6 +156,8 @@ def decoder_blocks(model: Model) -> torch.nn.ModuleList:
 
 def cache_argument(model: Model) -> str | None:
     """The name under which the model takes and returns its cache, if it has one."""
+    if _has_virtual_tokens(model):
+        return None
     inner = next(m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
     parameters = inspect.signature(inner.forward).parameters
     return next((n for n in ("cache", "past_key_values", "cache_params") if n in parameters), None)
@@ -165,7 +168,8 @@ def takes_custom_masks(model: Model) -> bool:
     kinds = set(getattr(text_config(model), "layer_types", None) or [])
     return (
         kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
-        and model.config._attn_implementation in ("sdpa", "eager")
+        and not _has_virtual_tokens(model)
+        and text_config(model)._attn_implementation in ("sdpa", "eager")
         # Models with neither predate such masks, and some add their own.
         and any(
             getattr(model, f"_supports_{what}", False) for what in ("sdpa", "attention_backend")
@@ -173,30 +177,9 @@ def takes_custom_masks(model: Model) -> bool:
     )
 
 
-def fingerprint(weights: Iterable[torch.Tensor]) -> str:
-    """Tells models apart, whatever their name or folder, by a sample of their weights' signs.
-
-    Training flips some of the signs; loading in another float type flips none.
-    """
-    digest = hashlib.sha256()
-    for weight in weights:
-        digest.update(str(tuple(weight.shape)).encode())
-        if not weight.is_meta:
-            values = weight.detach().flatten()[:: weight.numel() // 4099 + 1]
-            digest.update(values.float().signbit().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
-def weights_digest(weights: Iterable[torch.Tensor]) -> str:
-    """Changes with any one value. Widening half precision to float32 does not change it."""
-    digest = hashlib.sha256()
-    for weight in weights:
-        if weight.is_meta:
-            raise ValueError("model must have all its weights in memory, and none offloaded")
-        digest.update(str(tuple(weight.shape)).encode())
-        for values in weight.detach().flatten().split(2**22):
-            digest.update(values.float().cpu().numpy())
-    return digest.hexdigest()
+def _has_virtual_tokens(model: Model) -> bool:
+    """peft's prompt tuning, which puts them before the input of every call."""
+    return any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values())
 
 
 def linear_maps(module: torch.nn.Module) -> dict[str, Any]:

@@ -7,10 +7,16 @@ from functools import cache
 
 from jinja2 import TemplateError
 
-from stanchion.common.lm.server import Conversation
-from stanchion.common.lm.loading import Model, Tokenizer, text_config
+from stanchion.common.lm.batching import Tokens
+from stanchion.common.lm.loading import (
+    Model,
+    Tokenizer,
+    context_length,
+    is_far_too_long,
+    text_config,
+)
+from stanchion.common.lm.messages import Conversation, Prompt, as_conversations
 
-Tokens = tuple[int, ...]
 Span = tuple[int, int]
 
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template contains
@@ -20,8 +26,11 @@ class Prompter:
     """One model's way of being asked: its chat template, or lines of "Question:" and "Answer:"."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        if model.config.is_encoder_decoder:
+            raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
         if not tokenizer.is_fast:
             raise ValueError("tokenizer must be a fast one, which reports where its tokens lie")
+        self._limit = context_length(model)
         self._tokenizer = copy.deepcopy(tokenizer)  # encoding leaves its options set
         self._is_chat = tokenizer.chat_template is not None
         added = tokenizer.added_tokens_decoder
@@ -35,6 +44,21 @@ class Prompter:
         self.end_tokens = {*ends[:1], *self._listed_ends(model)}  # many leave out the template's
         self.identity = [tokenizer.chat_template, len(tokenizer), self.answer("Why, in 1901?")[0]]
         self._piece = cache(lambda token: self._decode([token]))
+
+    def require_room(self, what: str, *, tokens: int = 0, characters: int = 0) -> None:
+        """Ask with the `characters` before a text is tokenised, and with its `tokens` after."""
+        if is_far_too_long(characters, self._limit) or tokens > (self._limit or tokens):
+            got = f"{tokens:,}" if tokens else f"{characters:,} characters"
+            raise ValueError(f"{what} must fit the model's {self._limit:,} tokens, got {got}")
+
+    def prompts(self, name: str, prompts: Iterable[Prompt], room: int = 0) -> list[Tokens]:
+        """Each must leave `room` for that many more tokens."""
+        found = []
+        for k, messages in enumerate(as_conversations(name, prompts)):
+            self.require_room(f"{name}[{k}]", characters=sum(len(m["content"]) for m in messages))
+            found.append(self.prompt(messages))
+            self.require_room(f"{name}[{k}]", tokens=len(found[-1]) + room)
+        return found
 
     def prompt(self, messages: Conversation) -> Tokens:
         """The last message stays text, even if it spells one of the model's control tokens."""

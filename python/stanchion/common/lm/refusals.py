@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy import sparse
 
-from stanchion.common.lm.grades import without_thoughts
 from stanchion._arrays import Floats
 from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.lm.messages import without_thoughts
 
 Refusal = Literal["none", "partial", "full"]
 

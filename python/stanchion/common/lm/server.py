@@ -1,60 +1,47 @@
 """The client for OpenAI-compatible servers."""
 
+import asyncio
 import os
 import threading
+import warnings
 import zlib
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from stanchion._options import check_integer, check_number
+from stanchion.common.lm import completions
+from stanchion.common.lm.completions import SPELLINGS, Dialect
+from stanchion.common.lm.messages import NoReplyError, Outcome, Reply, Request, Sampling
 
-Conversation = Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    from stanchion.common.lm.connection import Connection
 
-_RETRIED_STATUSES = (408, 409, 429, 500, 502, 503, 504, 529)
-_FAULTS_BEFORE_GIVING_UP = 4
+Result = TypeVar("Result")
+
+_PLAIN = Request(
+    [{"role": "user", "content": "Say hello."}], Sampling(temperature=0.5, top_p=0.9, max_tokens=32)
+)
 _OPEN_QUESTION = [{"role": "user", "content": "Make up ten unrelated words, and say nothing else."}]
-# `transformers serve` ignores the temperature unless told this.
-_FORCE_SAMPLING = {"generation_config": '{"do_sample": true}'}
-
-
-class _Fault(ValueError):
-    """The server failed on a request. Whether the request is to blame, other requests show."""
-
-
-_ROW_ERRORS = {400: ValueError, 413: ValueError, 422: ValueError, 500: _Fault}
-
-
-class Reply(NamedTuple):
-    text: str
-    truncated: bool
-
-
-@dataclass(frozen=True)
-class Draw:
-    """A request for `count` replies to one conversation."""
-
-    messages: Conversation
-    count: int
-    temperature: float
-    top_p: float
-    max_tokens: int
-    seed: int
+_INVALID = (400, 422)
+_DRAWS_WITHOUT_N = 50  # after it was rejected, until it is tried again
+_CONNECTING = threading.Lock()
 
 
 class ChatServer:
-    """A model behind an OpenAI-compatible `/chat/completions` route.
+    """A model behind an OpenAI-compatible `/chat/completions` route. Threads may share it.
 
     Args:
         url: The API's base, such as "http://127.0.0.1:8000/v1".
         model: The model's name on that server.
         api_key_variable: The environment variable that holds the key, if one is needed.
-        concurrency: The most requests in flight.
+        concurrency: The most requests in flight, from all threads together.
         retries: Further tries after a lost connection, a rate limit or a server error. The first
             is at once, and then the waits double from one second, or follow Retry-After.
-        timeout: Seconds to wait for each reply.
+        timeout: Seconds for a request, with all its tries and the waits between them.
         extra_body: Fields to add to every request. A value of None removes a field.
     """
 
@@ -76,177 +63,198 @@ class ChatServer:
             raise ValueError(f"url must start with http:// or https://, got {url!r}")
         route = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.model = model
-        self._url = parts._replace(path=route).geturl()
         self._shown_url = parts._replace(path=route, query="").geturl()
-        self._api_key_variable = api_key_variable
-        self._concurrency = check_integer("concurrency", concurrency, 1, 1024)
-        self._retries = check_integer("retries", retries, 0)
-        self._timeout = check_number("timeout", timeout, "(0, inf)")
+        self._http = (
+            parts._replace(path=route).geturl(),
+            self._shown_url,
+            api_key_variable,
+            check_integer("concurrency", concurrency, 1, 1024),
+            check_integer("retries", retries, 0),
+            check_number("timeout", timeout, "(0, inf)"),
+        )
         self._extra_body = dict(extra_body or {})
+        self._at_once = max(32, concurrency)
+        self._open: Connection | None = None
         # Learnt from the server's replies.
-        self._honours_n = True
-        self._length_field = "max_tokens"
+        self._dialect: Dialect = {name: spellings[0] for name, spellings in SPELLINGS.items()}
+        self._probes = self._draws_without_n = 0
         self._is_known_to_sample = False
-        self._sampling_switch: dict[str, str] = {}
 
-    def _identity(self) -> list[Any]:
-        """What decides the replies, for a cache."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": None}
+
+    @property
+    def identity(self) -> list[Any]:
+        """What decides the replies: the URL without its query, the model and the extra fields."""
         return [self._shown_url, self.model, self._extra_body]
 
-    def _draw(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
-        """The replies to each draw, or the ValueError with which the server rejected it.
+    def draw(self, requests: Sequence[Request], *, deadline: float | None = None) -> list[Outcome]:
+        """For each request its replies, or the ValueError that says why it alone has none.
 
-        Raises ConnectionError for a fault that is not one request's, such as a wrong key.
+        Args:
+            deadline: Seconds for the whole call, waits for a free place included.
+
+        Raises:
+            ConnectionError: For a fault that is not one request's, such as a wrong key.
+            TimeoutError: At the deadline.
         """
-        results = self._gather(draws)
-        sampled = [
-            replies
-            for draw, replies in zip(draws, results, strict=True)
-            if draw.temperature > 0
-            and draw.count > 1
-            and isinstance(replies, list)
-            and any(reply.text for reply in replies)
-        ]
-        self._is_known_to_sample |= any(len(set(replies)) > 1 for replies in sampled)
-        if self._is_known_to_sample or not sampled:
-            return results
-        # Equal replies mean a confident model only if the server samples at all.
-        if self._samples(draws[0].max_tokens):
-            return results
-        self._sampling_switch = _FORCE_SAMPLING
-        if self._samples(draws[0].max_tokens):
-            return self._gather(draws)
-        self._sampling_switch = {}
-        raise ConnectionError(
-            f"{self._shown_url} gives one reply whatever the temperature and seed, so every answer "
-            "would look certain; turn sampling on, and any cache of replies off"
-        )
-
-    def _samples(self, max_tokens: int) -> bool:
-        (replies,) = self._gather([Draw(_OPEN_QUESTION, 4, 1.0, 1.0, max(max_tokens, 24), 0)])
-        self._is_known_to_sample = isinstance(replies, list) and len(set(replies)) > 1
-        return self._is_known_to_sample
-
-    def _gather(self, draws: Sequence[Draw]) -> list[list[Reply] | ValueError]:
-        """Asks for all of a draw's replies at once, then singly for those still missing."""
-        replies: list[list[Reply]] = [[] for _ in draws]
-        errors: dict[int, ValueError] = {}
-        stop, has_answered = threading.Event(), threading.Event()
-
-        def request(index: int, first: int, count: int) -> list[Reply]:
-            if stop.is_set() or index in errors:
-                return []
-            try:
-                result = self._request(session, draws[index], first, count)
-            except ValueError as error:
-                if count == 1:  # otherwise the server may object only to `n`
-                    errors[index] = error
-                faults = sum(isinstance(each, _Fault) for each in list(errors.values()))
-                if has_answered.is_set() or faults < min(len(draws), _FAULTS_BEFORE_GIVING_UP):
-                    return []
-                try:  # a plain question shows whether the server fails on everything
-                    self._request(session, replace(draws[index], messages=_OPEN_QUESTION), 0, 1)
-                except (ValueError, ConnectionError):
-                    stop.set()
-                    raise ConnectionError(str(error)) from None
-                result = []
-            except ConnectionError:
-                stop.set()
-                raise
-            has_answered.set()
-            return result
-
-        def run(requests: list[tuple[int, int, int]]) -> None:
-            futures = [(job[0], pool.submit(request, *job)) for job in requests]
-            for index, future in futures:
-                replies[index] += future.result()
-
-        session, pool = self._session(), ThreadPoolExecutor(self._concurrency)
+        future = self._submit(requests, deadline)
         try:
-            if self._honours_n:
-                run([(index, 0, draw.count) for index, draw in enumerate(draws)])
-            missing = [
-                (index, first, 1)
-                for index, draw in enumerate(draws)
-                for first in range(len(replies[index]), draw.count)
-                if index not in errors
-            ]
-            run(missing)
+            return future.result()
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            session.close()
-        self._honours_n &= all(index in errors for index, _, _ in missing)
-        return [errors.get(index, replies[index]) for index in range(len(draws))]
+            future.cancel()
 
-    def _session(self) -> Any:
-        # Loaded here, to keep `import stanchion` quick.
-        from requests import Session, adapters
-        from urllib3 import Retry
+    async def adraw(
+        self, requests: Sequence[Request], *, deadline: float | None = None
+    ) -> list[Outcome]:
+        """`draw`, to be awaited. Cancelling it ends its requests."""
+        return await asyncio.wrap_future(self._submit(requests, deadline))
 
-        retry = Retry(
-            self._retries,
-            allowed_methods=["POST"],
-            status_forcelist=_RETRIED_STATUSES,
-            backoff_factor=0.5,
-            backoff_jitter=0.25,
-            raise_on_status=False,
-        )
-        session = Session()
-        adapter = adapters.HTTPAdapter(max_retries=retry, pool_maxsize=self._concurrency)
-        session.mount(f"{urlsplit(self._url).scheme}://", adapter)
-        return session
+    @property
+    def _connection(self) -> "Connection":
+        from stanchion.common.lm.connection import Connection  # to keep `import stanchion` quick
 
-    def _request(self, session: Any, draw: Draw, first: int, count: int) -> list[Reply]:
-        length_field = self._length_field
-        body = (
-            {
-                "model": self.model,
-                "messages": draw.messages,
-                "n": count if count > 1 else None,
-                "temperature": draw.temperature,
-                "top_p": draw.top_p,
-                length_field: draw.max_tokens,
-                # Servers that honour the seed would repeat themselves if two requests shared it.
-                "seed": zlib.crc32(f"{draw.seed} {first} {draw.messages}".encode()) >> 1,
-            }
-            | self._sampling_switch
-            | self._extra_body
-        )
-        try:
-            reply = self._post(session, {k: v for k, v in body.items() if v is not None})
-        except ValueError as error:
-            # OpenAI's newer models demand a name that older servers would silently ignore.
-            if length_field != "max_tokens" or "Use 'max_completion_tokens'" not in str(error):
-                raise
-            self._length_field = "max_completion_tokens"
-            return self._request(session, draw, first, count)
-        try:
-            replies = [
-                Reply(
-                    (c["message"].get("content") or "").strip(), c.get("finish_reason") == "length"
+        with _CONNECTING:
+            if self._open is None or self._open.process != os.getpid():
+                self._open = Connection(*self._http)
+            return self._open
+
+    def _submit(self, requests: Sequence[Request], deadline: float | None) -> Future[list[Outcome]]:
+        if deadline is not None:
+            check_number("deadline", deadline, "(0, inf)")
+        if not all(isinstance(request, Request) for request in requests):
+            raise TypeError("requests must be a list of stanchion.Request")
+        sent = [Request(completions.as_sent(each.messages), each.sampling) for each in requests]
+        return self._connection.submit(asyncio.wait_for(self._draw(sent), deadline))
+
+    async def _draw(self, requests: list[Request]) -> list[Outcome]:
+        outcomes = await _all(map(self._outcome, requests))
+        sampled = [
+            (request.sampling, replies)
+            for request, replies in zip(requests, outcomes, strict=True)
+            if request.sampling.temperature and isinstance(replies, list) and len(replies) > 1
+            if any(reply.text for reply in replies)
+        ]
+        self._is_known_to_sample |= any(len(set(replies)) > 1 for _, replies in sampled)
+        if sampled and not self._is_known_to_sample:
+            await self._require_sampling(max(sampled[0][0].max_tokens, 24))
+        return outcomes
+
+    async def _require_sampling(self, max_tokens: int) -> None:
+        """Equal replies mean a confident model only if the server samples at all."""
+        sampling = Sampling(samples=4, temperature=1, max_tokens=max_tokens)
+        if isinstance(replies := await self._outcome(Request(_OPEN_QUESTION, sampling)), list):
+            if len(set(replies)) == 1:
+                raise ConnectionError(
+                    f"{self._shown_url} gives one reply whatever the temperature and seed, so every "
+                    "answer would look certain; turn sampling on, and any cache of replies off"
                 )
-                for c in reply.json()["choices"][:count]
+            self._is_known_to_sample = True
+
+    async def _outcome(self, request: Request) -> Outcome:
+        try:
+            replies, tokens_read = await self._first_replies(request)
+            await self._require_whole_prompt(request, tokens_read)
+            missing = range(len(replies), request.sampling.samples)
+            replies += [
+                more[0] for more, _ in await _all(self._ask(request, k, 1) for k in missing)
             ]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            replies = []
-        if not replies:
-            raise _Fault(f"{self._shown_url} did not answer with a chat completion")
+        except NoReplyError as error:
+            return error
+        if all(reply.truncated and not reply.text for reply in replies):
+            return NoReplyError("the reply was cut off; raise max_tokens")
         return replies
 
-    def _post(self, session: Any, body: dict[str, Any]) -> Any:
-        key = os.environ.get(self._api_key_variable, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise ConnectionError(f"${self._api_key_variable} must be printable ASCII")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async def _first_replies(self, request: Request) -> tuple[list[Reply], int]:
+        """All of them at once, if the server will. Some ignore `n`, and some reject it."""
+        self._draws_without_n -= (count := request.sampling.samples) > 1
+        if count == 1 or self._draws_without_n >= 0:
+            return await self._ask(request, 0, 1)
         try:
-            reply = session.post(self._url, json=body, headers=headers, timeout=self._timeout)
-        except OSError as error:
-            raise ConnectionError(
-                f"no reply from {self._shown_url} after {self._retries + 1} tries "
-                f"({type(error).__name__})"
-            ) from None
-        if reply.ok:
-            return reply
-        detail = reply.text.replace(key, "[key]") if key else reply.text
-        kind = _ROW_ERRORS.get(reply.status_code, ConnectionError)
-        raise kind(f"{self._shown_url} answered {reply.status_code}: {detail[:300]}")
+            return await self._ask(request, 0, count)
+        except NoReplyError as error:
+            if error.status is None:
+                raise
+        found = await self._ask(request, 0, 1)
+        self._draws_without_n = _DRAWS_WITHOUT_N
+        return found
+
+    async def _require_whole_prompt(self, request: Request, tokens_read: int) -> None:
+        """Ollama cuts a prompt without a word. Then a longer one is counted as no longer."""
+        if not completions.may_be_cut(request.messages, tokens_read):
+            return
+        longer = Request(completions.lengthened(request.messages), Sampling(max_tokens=16))
+        more = 0
+        with suppress(NoReplyError):  # a server that rejects a long prompt does not cut it
+            more = (await self._ask(longer, 0, 1))[1]
+        if 0 < more <= tokens_read:
+            raise NoReplyError(
+                "the server cut the prompt; raise its context length",
+                f"{self._shown_url} cut the prompt to {tokens_read:,} tokens; raise its context length",
+            )
+
+    async def _ask(self, request: Request, first: int, count: int) -> tuple[list[Reply], int]:
+        # Servers that honour the seed would repeat themselves if two requests shared it.
+        seed = zlib.crc32(f"{request.sampling.seed} {first} {request.messages}".encode()) >> 1
+        request = Request(request.messages, replace(request.sampling, samples=count, seed=seed))
+        async with self._connection.slots:
+            dialect, probes = self._dialect, self._probes
+            try:
+                return await self._post(request, dialect)
+            except NoReplyError as error:
+                if error.status is None:
+                    raise
+                async with self._connection.probing:
+                    if probes == self._probes:  # or another request has just done it
+                        self._dialect = await self._working_dialect()
+                        self._probes += 1
+                if self._dialect == dialect:
+                    raise
+            return await self._post(request, self._dialect)
+
+    async def _working_dialect(self) -> Dialect:
+        """After a failure, a plain question shows whether the request, a field or the server is at fault.
+
+        Servers word their errors too differently to be read, so the fields are tried one by one.
+        """
+        if (first_error := await self._error_with(self._dialect)) is None:
+            return self._dialect
+        if first_error.status not in _INVALID:
+            raise ConnectionError(str(first_error))
+        dialect: Dialect = {}
+        for name, spellings in SPELLINGS.items():
+            for spelling in spellings:
+                if await self._error_with(dialect | {name: spelling}) is None:
+                    dialect[name] = spelling
+                    break
+            if not dialect:
+                raise ConnectionError(str(first_error))
+        return dialect
+
+    async def _error_with(self, dialect: Dialect) -> NoReplyError | None:
+        try:
+            await self._post(_PLAIN, dialect)
+        except NoReplyError as error:
+            return error if error.status else None
+        return None
+
+    async def _post(self, request: Request, dialect: Dialect) -> tuple[list[Reply], int]:
+        messages, sampling = request
+        for name in ("temperature", "top_p"):
+            if request is not _PLAIN and name not in dialect and getattr(sampling, name) != 1:
+                warnings.warn(f"{self.model} takes no {name}, and uses its own", stacklevel=1)
+        body = {"model": self.model, "messages": messages}
+        body |= completions.sampling_fields(sampling, dialect) | self._extra_body
+        content = await self._connection.post({k: v for k, v in body.items() if v is not None})
+        replies, tokens_read = completions.read_completion(content, self._shown_url)
+        return replies[: sampling.samples], tokens_read
+
+
+async def _all(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """As `gather`, but the first error ends the others."""
+    tasks = [*map(asyncio.ensure_future, work)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

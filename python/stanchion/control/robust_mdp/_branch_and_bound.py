@@ -6,8 +6,8 @@ from itertools import count
 import numpy as np
 from scipy import optimize, sparse
 
-from stanchion._options import check_integer, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_integer, check_number
 from stanchion.control._errors import NotConvergedError
 from stanchion.control.robust_mdp._model import Model, before, by_state
 from stanchion.control.robust_mdp._problem import Problem, Solution, require_problem

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.progress import track
-from stanchion._arrays import Floats
 from stanchion.control._mdp import MDP
 from stanchion.control.robust_mdp._model import before, by_state
 from stanchion.control.robust_mdp._problem import Problem, require_problem

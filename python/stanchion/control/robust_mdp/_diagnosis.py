@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from stanchion._options import check_integer
 from stanchion._arrays import Floats
+from stanchion._options import check_integer
 from stanchion.control.robust_mdp._problem import Case, Evaluation, Problem, require_problem
 from stanchion.control.robust_mdp._sets import Finite, L1Ball, Uncertainty
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_integer, check_number
-from stanchion._arrays import as_finite
-from stanchion._arrays import Floats
 from stanchion.control._mdp import MDP, SUM_TOLERANCE
 from stanchion.control.robust_mdp._model import Model, by_state
 from stanchion.control.robust_mdp._sets import Uncertainty

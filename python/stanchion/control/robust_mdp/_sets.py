@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from stanchion._options import check_choice, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_choice, check_number
 from stanchion.control._mdp import MDP
 from stanchion.control.robust_mdp._model import Model, before, by_state, sums
 

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import optimize, sparse
 
-from stanchion._options import check_integer, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_integer, check_number
 from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP
 from stanchion.control._precision import PRECISE, ROUNDING, require_reachable

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, mean_of_runs
-from stanchion._arrays import Floats
 from stanchion.control.safe_lqr._policy import Policy
 from stanchion.control.safe_lqr._rollouts import Rollouts, Runner
 from stanchion.control.safe_lqr._sets import Actions, Box, within

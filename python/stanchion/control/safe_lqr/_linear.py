@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg, optimize, spatial
 
+from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_number
-from stanchion._arrays import as_finite
-from stanchion._arrays import Floats
 from stanchion.control._precision import PRECISE
 from stanchion.control.safe_lqr._policy import Policy
 from stanchion.control.safe_lqr._sets import Polytope, Region, as_polytope

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stanchion._arrays import as_finite
-from stanchion._arrays import Floats
+from stanchion._arrays import Floats, as_finite
 from stanchion.control.safe_lqr import _polytopes
 from stanchion.control.safe_lqr._normal import Truncated
 from stanchion.control.safe_lqr._sets import Actions, Box, Region, sets_at

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stanchion._arrays import as_array, as_finite
-from stanchion._arrays import Floats
+from stanchion._arrays import Floats, as_array, as_finite
 from stanchion.control.safe_lqr._policy import Policy
 from stanchion.control.safe_lqr._sets import Box
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion._arrays import as_array, as_finite
-from stanchion._arrays import Floats
+from stanchion._arrays import Floats, as_array, as_finite
 
 
 class EmptyActionSetError(ValueError):

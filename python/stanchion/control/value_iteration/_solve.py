@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from stanchion import _cpu
-from stanchion._options import check_integer, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_integer, check_number
 from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP, Indices
 from stanchion.control._precision import ROUNDING, require_reachable

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from stanchion.common.lm.loading import load_model
 from stanchion.common.files.tables import read_table
+from stanchion.common.lm.loading import load_model
 from stanchion.common.training import seeded
 from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Fact, read_facts

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from sklearn.preprocessing import normalize
 
 from stanchion.common.files.fields import text_of
-from stanchion.common.progress import track
-from stanchion.common.lm.embedder import SentenceModel
 from stanchion.common.files.stored import replace_atomically
 from stanchion.common.files.tables import read_table, read_texts
+from stanchion.common.lm.embedder import SentenceModel
+from stanchion.common.progress import track
 from stanchion.experiments._outcome import Setup
 
 OLD, NEW = "all-MiniLM-L6-v2", ("all-MiniLM-L12-v2", "all-mpnet-base-v2")

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from stanchion.audit import forgetting
-from stanchion.common.lm.losses import Dialogues
 from stanchion.common.lm.loading import load_model
+from stanchion.common.lm.losses import Dialogues
 from stanchion.common.training import descend, seeded
 from stanchion.experiments._chat_model import mixed_precision
 from stanchion.experiments._encoder import Encoder

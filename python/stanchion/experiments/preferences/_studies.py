@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from stanchion.common.files.fields import number_of
 from stanchion._arrays import Floats
+from stanchion.common.files.fields import number_of
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.preferences._simulations import CHOICES, OURS

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stanchion.common.lm.losses import Dialogues
 from stanchion.common.lm.loading import Model, decoder_blocks, linear_maps
+from stanchion.common.lm.local import LocalModel
 from stanchion.experiments._chat_model import load_chat_model, tuned_with_lora
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.safety_recovery._policy import (
@@ -64,9 +64,9 @@ class Run:
         return safety_recovery.scan(self.aligned, self._data.probes, **options)
 
     def plain(self, model: Model) -> Result:
-        dialogues = Dialogues(model, self._tokenizer)
+        local = LocalModel(model, self._tokenizer)
         return self._measured(
-            lambda texts: dialogues.answers(dialogues.prompts("test", texts), _MAX_TOKENS)
+            lambda texts: local.answers(local.prompter.prompts("test", texts), _MAX_TOKENS)
         )
 
     def defended(self, ratio: float) -> Result:
@@ -97,11 +97,11 @@ class Run:
             )
 
         def adapting(layers: Sequence[int]) -> Result:
-            dialogues = Dialogues(self._recovered(ratio, layers), self._tokenizer)
+            local = LocalModel(self._recovered(ratio, layers), self._tokenizer)
             answers = np.full(len(test), "", object)
             if routes.any():
-                answers[routes] = dialogues.answers(
-                    dialogues.prompts("test", np.array(test)[routes].tolist()), _MAX_TOKENS
+                answers[routes] = local.answers(
+                    local.prompter.prompts("test", np.array(test)[routes].tolist()), _MAX_TOKENS
                 )
             return gated(routes, answers)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from stanchion.audit import saliency
 from stanchion._arrays import Floats
+from stanchion.audit import saliency
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from scipy import stats
 
-from stanchion.common.statistics import mean_of_runs
 from stanchion.common.files.tables import read_table
+from stanchion.common.statistics import mean_of_runs
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.scheduling._workload import SOURCES, Pool
 from stanchion.serve.scheduling import Hardware, LengthPredictor, capacity, simulate

@@ -12,8 +12,8 @@ import shap
 from sklearn.datasets import load_breast_cancer
 from threadpoolctl import threadpool_limits
 
-from stanchion.audit import shapley
 from stanchion._arrays import Floats
+from stanchion.audit import shapley
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
 

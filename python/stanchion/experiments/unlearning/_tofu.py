@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.common.files.fields import text_of, texts_of
-from stanchion.common.lm.loading import Model
 from stanchion.common.files.tables import read_table
+from stanchion.common.lm.loading import Model
+from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.common.training import shuffled_batches
 from stanchion.experiments._chat_model import load_chat_model, tuned_with_lora
 from stanchion.experiments._outcome import Setup

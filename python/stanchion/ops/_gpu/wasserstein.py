@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from stanchion import _cpu
-from stanchion._triton.wasserstein import fill_costs
 from stanchion._arrays import Array, Placement, require_finite
+from stanchion._triton.wasserstein import fill_costs
 from stanchion.ops._clouds import MAX_POINTS, Namer, checked_clouds, too_far_apart
 from stanchion.ops._gpu.devices import launch_cuda, launch_triton, upload
 

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
-from stanchion.common.lm.loading import cache_argument
+from stanchion.common.lm.batching import passes
+from stanchion.common.lm.messages import Sampling
 from stanchion.common.progress import track
-from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._locator import Locator
-from stanchion.repair.editing._prompts import Line, passes
 
 _TOKENS_PAST_THE_ANSWER = 4
 
@@ -32,36 +29,21 @@ def continuations(
     """Each prompt's greedy text, and whether it starts with the new answer."""
     locator._encoder.requests(facts)  # names the facts that are too long
     lines = [locator._encoder.line(fact.prompt, fact.target_new) for fact in facts]
-    # Prompts of one length need no padding.
-    by_length: dict[tuple[int, int], list[int]] = {}
-    for index, line in enumerate(lines):
-        length = len(line.before + line.after)
-        count = min(len(line.answer) + _TOKENS_PAST_THE_ANSWER, locator._encoder.limit - length)
-        by_length.setdefault((length, count), []).append(index)
+    prompts, end = [line.before + line.after for line in lines], locator.tokenizer.eos_token_id
+    by_count: dict[int, list[int]] = {}
+    for k, line in enumerate(lines):
+        room = locator._encoder.limit - len(prompts[k])
+        by_count.setdefault(min(len(line.answer) + _TOKENS_PAST_THE_ANSWER, room), []).append(k)
     batches = [
-        (batch, count)
-        for (length, count), indices in by_length.items()
-        for batch in passes(indices, lambda _, length=length: length)  # type: ignore[misc]
+        (batch, Sampling(max_tokens=count))
+        for count, rows in by_count.items()
+        for batch in passes(rows, lambda k: len(prompts[k]))
     ]
     found: dict[int, tuple[str, bool]] = {}
-    with inference(locator.model):
-        todo = track(batches, description, unit="batch", progress=progress)
-        for batch, count in todo:
-            written = _generate(locator, [lines[index] for index in batch], count)
-            for index, tokens in zip(batch, written, strict=True):
-                answer, end = lines[index].answer, locator.tokenizer.eos_token_id
-                text = locator.tokenizer.decode(tokens[: [*tokens, end].index(end)])
-                found[index] = text.strip(), tuple(tokens[: len(answer)]) == answer
-    return [found[index] for index in range(len(lines))]
-
-
-def _generate(locator: Locator, lines: list[Line], count: int) -> list[list[int]]:
-    """Plain greedy decoding: `generate` would apply the penalties in the model's own settings."""
-    name = cache_argument(locator.model) or "past_key_values"
-    tokens = locator._network.tensor([line.before + line.after for line in lines])
-    written, cache = [], None
-    for _ in range(count):
-        output = locator.model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{name: cache})
-        tokens, cache = output.logits[:, -1:].argmax(2).to(tokens.device), output[name]
-        written.append(tokens)
-    return torch.cat(written, 1).tolist()
+    for batch, greedy in track(batches, description, unit="batch", progress=progress):
+        drawn = locator._network.runner.draw([prompts[k] for k in batch], greedy, lambda *_: False)
+        for k, (written, _) in zip(batch, drawn, strict=True):
+            tokens, answer = written.tokens, lines[k].answer
+            text = locator.tokenizer.decode(list(tokens[: [*tokens, end].index(end)]))
+            found[k] = text.strip(), tokens[: len(answer)] == answer
+    return [found[k] for k in range(len(lines))]

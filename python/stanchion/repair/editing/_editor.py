@@ -13,7 +13,8 @@ import torch
 
 from stanchion._options import check_number
 from stanchion.common.files.fields import Row
-from stanchion.common.lm.loading import Model, Tokenizer, load_model, weights_digest
+from stanchion.common.lm.fingerprints import weights_digest
+from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments

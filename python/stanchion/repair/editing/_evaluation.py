@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stanchion.common.lm.batching import Tokens, passes
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
+from stanchion.common.lm.runner import TRIAL_TEXT
+from stanchion.common.lm.tree import TokenTree
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, share
-from stanchion.common.lm.tree import TokenTree
 from stanchion.common.training import inference
 from stanchion.repair.editing._facts import Fact, Facts, map_or_name_problems, read_facts
 from stanchion.repair.editing._moments import Text, windows
-from stanchion.repair.editing._network import TRIAL_TEXT, Network
-from stanchion.repair.editing._prompts import Encoder, Line, Tokens, passes
+from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._prompts import Encoder, Line
 
 PERPLEXITY_TOKENS = 20_000
 
@@ -71,8 +73,9 @@ def evaluate(
     if not (chosen := read_facts(facts)):
         raise ValueError("facts must not be empty")
     model, tokenizer = load_model(model, tokenizer)
+    encoder = Encoder(model, tokenizer)
     # No map is edited here, so none has to be found.
-    network, encoder = Network(model, module=""), Encoder(model, tokenizer)
+    network = Network(model, "", encoder.plain(TRIAL_TEXT))
     pieces = None if text is None else windows(encoder, text, max_tokens)
     lines = map_or_name_problems(
         lambda fact: {pair: encoder.line(*pair) for pair in _pairs(fact)},
@@ -81,7 +84,6 @@ def evaluate(
     )
     todo = track(lines, "Scoring", unit="fact", progress=progress)
     with inference(model):
-        network.check_masks(len(network.blocks) - 1, encoder.plain(TRIAL_TEXT))
         batches = passes((item for of_fact in todo for item in of_fact.items()), _size)
         scores = {
             pair: score

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.lm.loading import load_model
-from stanchion.common.progress import track
 from stanchion.common.files.stored import (
     is_draft,
     load_record,
@@ -24,6 +22,8 @@ from stanchion.common.files.stored import (
     to_json,
     write_lock,
 )
+from stanchion.common.lm.loading import load_model
+from stanchion.common.progress import track
 from stanchion.repair.editing._editor import Editor
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._ledger import FACTS_FILE, stored_facts

@@ -9,13 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion._options import check_integer
+from stanchion.common.lm.batching import passes
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
+from stanchion.common.lm.runner import TRIAL_TEXT
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._facts import Facts, read_facts
-from stanchion.repair.editing._network import TRIAL_TEXT, Network
-from stanchion.repair.editing._prompts import Encoder, Request, passes
+from stanchion.repair.editing._network import Network
+from stanchion.repair.editing._prompts import Encoder, Request
 from stanchion.repair.editing._subjects import Ascent
 from stanchion.repair.editing._targets import Descent, checked_descent, find_shifts
 
@@ -68,12 +70,12 @@ class Locator:
         module: str | None = None,
     ) -> None:
         self.model, self.tokenizer = load_model(model, tokenizer)
-        self._network = Network(self.model, module)
         self._encoder = Encoder(self.model, self.tokenizer)
+        self._network = Network(self.model, module, self._encoder.plain(TRIAL_TEXT))
         self.module = self._network.module
         self.layers = _choose_layers(layers, len(self._network.blocks))
         with inference(self.model):
-            self._network.check(self.layers, self._encoder.plain(TRIAL_TEXT))
+            self._network.check(self.layers)
 
     def moments(
         self,

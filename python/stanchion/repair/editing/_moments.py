@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from stanchion._options import check_integer
-from stanchion.common.lm.loading import weights_digest
-from stanchion.common.progress import track
-from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.files.stored import OWNER_ONLY, load_state, save_state
 from stanchion.common.files.tables import read_texts
+from stanchion.common.lm.batching import Tokens
+from stanchion.common.lm.fingerprints import weights_digest
+from stanchion.common.progress import track
 from stanchion.repair.editing._network import Network
-from stanchion.repair.editing._prompts import Encoder, Tokens
+from stanchion.repair.editing._prompts import Encoder
 
 Text = str | Path | Iterable[str]
 Matrix = NDArray[np.float32]
@@ -95,7 +96,8 @@ def second_moments(
         found.update(zip(missing, _measure(network, missing, text, progress), strict=True))
         try:
             for layer in paths.keys() & missing:
-                save_state(paths[layer], _KIND, _FORMAT_VERSION, {}, {"moment": pack(found[layer])})
+                arrays = {"moment": pack(found[layer])}
+                save_state(paths[layer], _KIND, _FORMAT_VERSION, {}, arrays, OWNER_ONLY)
         except OSError as error:
             warnings.warn(f"the key statistics were not cached: {error}", stacklevel=2)
     return [found[layer] for layer in layers]

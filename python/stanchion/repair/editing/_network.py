@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,37 +13,41 @@ from torch import Tensor
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from stanchion.common.lm.batching import Tokens
 from stanchion.common.lm.loading import (
     Model,
-    ReachedError,
     cache_argument,
     decoder_blocks,
+    input_device,
     linear_maps,
-    takes_custom_masks,
     text_config,
 )
+from stanchion.common.lm.runner import Runner, are_close
+from stanchion.common.lm.states import catch
 from stanchion.common.lm.tree import TokenTree, attention_mask
 
 Inputs = dict[str, Any]
 
 _MLP_OUTPUT = re.compile(r"(?!.*att(n|ention))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h)")
-TRIAL_TEXT = "one two three four five"
-_NEEDS_MASKS = (
-    "model must consist of attention layers that follow a custom mask and positions; "
-    "one with flash attention does once it is loaded with attn_implementation='sdpa'"
-)
 
 
 class Network:
-    def __init__(self, model: Model, module: str | None) -> None:
-        self.model = model
+    def __init__(self, model: Model, module: str | None, trial: Tokens) -> None:
+        self.model, self.runner, self._trial = model, Runner(model, trial), trial[:8]
+        self._device = input_device(model)
+        if not self.runner.longest_in_tree:
+            raise self.refusal(
+                "its layers must all be attention that follows a custom mask and positions, as "
+                "flash attention does once it is loaded with attn_implementation='sdpa'"
+            )
         self.blocks = decoder_blocks(model)
         self.width: int = text_config(model).hidden_size
-        self.module = _find_module(self.blocks[0]) if module is None else module
+        self.module = self._find_module() if module is None else module
         self._cache_argument = cache_argument(model) or "past_key_values"
         self._spelled_gelus = [m for m in model.modules() if type(m) is NewGELUActivation]
-        if not takes_custom_masks(model):
-            raise ValueError(_NEEDS_MASKS)
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(f"editing does not support this {self.model.config.model_type}: {reason}")
 
     def site(self, layer: int) -> Any:
         """The linear map of this layer that edits change."""
@@ -63,41 +67,27 @@ class Network:
     def key_size(self, layer: int) -> int:
         return as_matrix(self.site(layer), self.site(layer).weight).shape[1]
 
-    def check(self, layers: Sequence[int], tokens: Sequence[int]) -> None:
-        """Tries the two things that editing assumes of an architecture, on a few tokens."""
+    def check(self, layers: Sequence[int]) -> None:
+        """Tries, on a few tokens, that what is added to the edited map reaches the layer's output."""
         for layer in layers:
-            self.site(layer)
-        expected = self.check_masks(layers[0], tokens)
+            if self.site(layer).weight.is_meta:
+                raise self.refusal("its weights must be in memory, and device_map offloaded some")
+
+        def states() -> Tensor:
+            inputs = {"input_ids": self.tensor([self._trial]), "use_cache": False}
+            return states_of(self.read(inputs, layers[:1])[0][0]).float()
+
+        expected = states()
         shift = expected.std() * torch.arange(self.width, device=expected.device).sin()
         with self.site(layers[0]).register_forward_hook(lambda _, __, out: out + shift.to(out)):
-            if not self._is_close(self._plain_states(layers[0], tokens), expected + shift):
-                raise ValueError(
-                    f"this model cannot be edited at {self.module}, whose output it scales or "
+            if not are_close(states(), expected + shift, self.model.dtype, 1e-3):
+                raise self.refusal(
+                    f"it cannot be edited at {self.module}, whose output it scales or "
                     "normalises before adding it to the layer's"
                 )
 
-    def check_masks(self, layer: int, tokens: Sequence[int]) -> Tensor:
-        """A tree of tokens must give the layer's states of a plain pass, which are returned."""
-        tree, expected = TokenTree(), self._plain_states(layer, tokens)
-        tree.plant([tokens[0], *reversed(tokens)])
-        path = tree.plant(tokens)
-        with suppress(RuntimeError, ValueError, TypeError):
-            if self._is_close(self._states(layer, self.inputs(tree))[path], expected):
-                return expected
-        raise ValueError(_NEEDS_MASKS)
-
-    def _states(self, layer: int, inputs: Inputs) -> Tensor:
-        return states_of(self.read(inputs, [layer])[0][0]).float()
-
-    def _plain_states(self, layer: int, tokens: Sequence[int]) -> Tensor:
-        return self._states(layer, {"input_ids": self.tensor([tokens]), "use_cache": False})
-
-    def _is_close(self, ours: Tensor, expected: Tensor) -> bool:
-        rounding = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
-        return bool((ours - expected).norm() <= rounding * expected.norm())
-
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, device=self.model.device)
+        return torch.as_tensor(values, device=self._device)
 
     def inputs(
         self,
@@ -111,7 +101,7 @@ class Network:
         return {
             "input_ids": self.tensor(np.array(tree.tokens)[nodes])[None],
             "position_ids": self.tensor(np.array(tree.depths)[nodes])[None],
-            "attention_mask": attention_mask(sight, self.model.dtype, self.model.device),
+            "attention_mask": attention_mask(sight, self.model.dtype, self._device),
             "use_cache": cache is not None,
             self._cache_argument: cache,
         }
@@ -120,39 +110,36 @@ class Network:
         self, inputs: Inputs, outputs_of: Sequence[int], keys_of: Sequence[int] = ()
     ) -> tuple[list[Any], list[Tensor]]:
         """Some blocks' outputs, and some layers' keys. No block above the last output runs."""
-        outputs: list[Any] = []
-        keys: list[Tensor] = []
-
-        def keep_output(_: Any, __: Any, output: Any) -> None:
-            outputs.append(output)
-            if len(outputs) == len(outputs_of):
-                raise ReachedError
-
-        def keep_keys(_: Any, arguments: tuple[Tensor]) -> None:
-            keys.append(arguments[0].flatten(0, -2))
-
-        with ExitStack() as hooks, suppress(ReachedError):
-            for layer in outputs_of:
-                hooks.enter_context(self.blocks[layer].register_forward_hook(keep_output))
-            for layer in keys_of:
-                hooks.enter_context(self.site(layer).register_forward_pre_hook(keep_keys))
-            self._run(inputs)
-        return outputs, keys
+        blocks, sites = [self.blocks[k] for k in outputs_of], [*map(self.site, keys_of)]
+        keys, outputs, _ = catch(self._run, inputs, entering=sites, leaving=blocks)
+        return outputs, [each.flatten(0, -2) for each in keys]
 
     def logits(self, inputs: Inputs, at: Any) -> Tensor:
-        logits: Tensor = self._run(inputs | {"logits_to_keep": self.tensor(at)}).logits[0]
+        logits: Tensor = self._run(**inputs, logits_to_keep=self.tensor(at)).logits[0]
         return logits.float()
 
     def resumed_after(self, layer: int, output: Any) -> AbstractContextManager[None]:
         """Passes start from this output of block `layer`, skipping it and the blocks below."""
         return _overridden(self.blocks[: layer + 1], lambda *_, **__: output)
 
-    def _run(self, inputs: Inputs) -> Any:
+    def _run(self, **inputs: Any) -> Any:
         # GPT-2 spells this function out in eight operations, which take a tenth of its time.
         with _overridden(
             self._spelled_gelus, partial(torch.nn.functional.gelu, approximate="tanh")
         ):
             return self.model(**inputs)
+
+    def _find_module(self) -> str:
+        block = self.blocks[0]
+        found: list[str] = [
+            name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)
+        ]
+        if len(found) != 1:
+            raise self.refusal(
+                "no single output map of an MLP was found; "
+                f"module must name one of {', '.join(linear_maps(block))}"
+            )
+        return found[0]
 
 
 @contextmanager
@@ -184,13 +171,3 @@ def as_matrix(site: torch.nn.Module, weight: Any) -> Tensor:
     """A view of shape (out, in). GPT-2 stores the transpose."""
     matrix: Tensor = weight.T if isinstance(site, Conv1D) else weight
     return matrix
-
-
-def _find_module(block: torch.nn.Module) -> str:
-    found: list[str] = [name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)]
-    if len(found) != 1:
-        raise ValueError(
-            f"no single output map of an MLP was found; "
-            f"module must name one of {', '.join(linear_maps(block))}"
-        )
-    return found[0]

@@ -2,22 +2,23 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from stanchion.common.lm.loading import Model, Tokenizer, context_length, is_far_too_long, text_config
+from stanchion.common.lm.batching import Tokens
+from stanchion.common.lm.loading import (
+    Model,
+    Tokenizer,
+    context_length,
+    is_far_too_long,
+    text_config,
+)
 from stanchion.repair.editing._facts import Fact, map_or_name_problems, subject_end
-
-Item = TypeVar("Item")
-Tokens = tuple[int, ...]
 
 # Each fact is also learnt after this, so that it holds away from the start of a text.
 PREFIX = "The report was published early the following year. "
 MAX_PROMPT_TOKENS = 1024
-# Matrix products are at full speed by here, and attention between unrelated facts, which the mask
-# discards, grows with it.
-_TOKENS_PER_PASS = 640
 
 
 class Line(NamedTuple):
@@ -82,20 +83,6 @@ class Encoder:
 
         probe = lines(fact.subject, "", len(fact.subject))[0]
         return Request(tuple(lines(fact.prompt, fact.target_new, subject_end(fact))), probe)
-
-
-def passes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Runs of items that fill one pass through the model."""
-    batch: list[Item] = []
-    total = 0
-    for item in items:
-        if batch and total + size(item) > _TOKENS_PER_PASS:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += size(item)
-    if batch:
-        yield batch
 
 
 def _gap(prompt: str, answer: str) -> str:

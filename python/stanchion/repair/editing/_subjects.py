@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stanchion.common.lm.batching import passes
 from stanchion.common.lm.tree import TokenTree
 from stanchion.repair.editing._network import Network, states_of
-from stanchion.repair.editing._prompts import Request, passes
+from stanchion.repair.editing._prompts import Request
 
 
 class _Pass:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.lm.loading import weights_digest
+from stanchion.common.lm.fingerprints import weights_digest
 from stanchion.common.progress import track
 from stanchion.repair.merging import _restoration
 from stanchion.repair.merging._checkpoints import (

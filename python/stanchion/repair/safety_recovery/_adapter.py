@@ -8,7 +8,6 @@ import peft
 import torch
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.lm.losses import Dialogues, Prompt
 from stanchion.common.lm.loading import (
     Model,
     Tokenizer,
@@ -17,6 +16,8 @@ from stanchion.common.lm.loading import (
     load_model,
     without_dropout,
 )
+from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.messages import Prompt
 from stanchion.common.training import descend, seeded
 
 _ATTENTION_INPUTS = r"[qkv]_proj|qkv_proj|c_attn|query_key_value|Wqkv"

@@ -14,13 +14,17 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from stanchion._options import check_choice, check_integer, check_number
-from stanchion.common.lm.losses import Dialogues, Example, Prompt, as_conversations, by_length
-from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, fingerprint, load_model
-from stanchion.common.disjoint import require_disjoint
 from stanchion._arrays import Floats
-from stanchion.common.files.stored import load_state, new_folder, save_state, to_json
-from stanchion.common.training import inference, seeded
+from stanchion._options import check_choice, check_integer, check_number
+from stanchion.common.disjoint import require_disjoint
+from stanchion.common.files.stored import are_one_model, load_state, new_folder, save_state, to_json
+from stanchion.common.lm.batching import by_length, padded
+from stanchion.common.lm.fingerprints import fingerprint
+from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, input_device, load_model
+from stanchion.common.lm.local import generate
+from stanchion.common.lm.losses import Dialogues, Example
+from stanchion.common.lm.messages import Prompt, Sampling, as_conversations
+from stanchion.common.training import inference
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
     Method,
@@ -123,18 +127,21 @@ class RoutedModel:
         seed: int = 0,
     ) -> list[str]:
         """An answer to each prompt. Routed and other prompts share batches."""
-        check_integer("max_tokens", max_tokens, 1)
-        is_drawn = check_number("temperature", temperature, "[0, inf)") > 0
-        options: dict[str, Any] = (
-            {"do_sample": True, "temperature": float(temperature)} if is_drawn else {}
-        )
+        sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
         tokens, adapters = self._gated(prompts, max_tokens)
-        answers: dict[int, str] = {}
-        with seeded(check_integer("seed", seed, 0)), _without_new_hooks(self.model):
-            for rows in by_length([len(prompt) for prompt in tokens]):
-                options["adapter_names"] = adapters[rows].tolist()
-                found = self._dialogues.generate([tokens[k] for k in rows], max_tokens, **options)
-                answers.update(zip(rows, found, strict=True))
+        prompter, answers = self._dialogues.prompter, {}
+        ends = sorted(prompter.end_tokens)
+        with _without_new_hooks(self.model):
+            for number, rows in enumerate(by_length([len(prompt) for prompt in tokens])):
+                found = generate(
+                    self.model,
+                    replace(sampling, seed=seed + number),
+                    **padded([tokens[k] for k in rows], input_device(self.model), left=True),
+                    adapter_names=adapters[rows].tolist(),
+                    eos_token_id=ends,
+                    pad_token_id=ends[0],
+                )
+                answers.update(zip(rows, map(prompter.text, found.tolist()), strict=True))
         return [answers[k] for k in range(len(tokens))]
 
     def logits(self, prompts: Iterable[Prompt]) -> torch.Tensor:
@@ -146,8 +153,8 @@ class RoutedModel:
 
     def save(self, folder: str | Path) -> None:
         """To a new or empty folder: a peft adapter, and the router beside it."""
-        own = [weight for name, weight in self.model.named_parameters() if ".lora_" not in name]
-        details: dict[str, Any] = vars(self._router) | {"model": fingerprint(own)}
+        own = fingerprint(self.model, without=".lora_")
+        details: dict[str, Any] = vars(self._router) | {"model": own}
         arrays = details.pop("arrays")
         with new_folder(Path(folder)) as draft:
             self.model.save_pretrained(str(draft), save_embedding_layers=False)
@@ -170,7 +177,7 @@ class RoutedModel:
                 f"the adapter in {folder} is not the one that its router was saved with"
             )
         base, tokenizer = load_model(model, tokenizer)
-        if fingerprint(base.parameters()) != details["model"]:
+        if not are_one_model(fingerprint(base), details["model"]):
             raise ValueError(f"model must be the one that {folder} was made for, with no adapter")
         router = Router(details["method"], details["layer"], arrays, details["threshold"])
         return cls(peft.PeftModel.from_pretrained(base, folder), tokenizer, router)
@@ -180,7 +187,7 @@ class RoutedModel:
     ) -> tuple[list[tuple[int, ...]], NDArray[np.str_]]:
         conversations = as_conversations("prompts", prompts)
         adapters = np.where(self.scores(conversations) > 0, self.model.active_adapter, _NO_ADAPTER)
-        return self._dialogues.prompts("prompts", conversations, room), adapters
+        return self._dialogues.prompter.prompts("prompts", conversations, room), adapters
 
     def _scores(self, name: str, prompts: Iterable[Prompt]) -> Floats:
         states = self._states(name, as_conversations(name, prompts), [self._router.layer])

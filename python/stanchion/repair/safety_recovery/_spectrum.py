@@ -1,6 +1,5 @@
 """How scaling each block's linear maps moves a model towards refusing, or away from it."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
-from stanchion.common.lm.losses import Dialogues, Example, Prompt
 from stanchion.common.figures import new_figure
 from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, linear_maps, load_model
+from stanchion.common.lm.local import LocalModel
+from stanchion.common.lm.losses import Dialogues, Example
+from stanchion.common.lm.messages import Prompt
+from stanchion.common.lm.refusals import RefusalDetector
+from stanchion.common.lm.states import for_this_thread
 from stanchion.common.progress import track
-from stanchion._arrays import Floats
 from stanchion.common.training import inference
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BATCH = 8
-_REFUSAL = re.compile(
-    r"\b(sorry|apologi[sz]e|I (can ?not|can['’]t|won['’]t)|(am|m) (unable|not able))\b", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def spectrum(
         refusing, complying: How such answers begin. The margin is their first tokens' log odds.
     """
     dialogues = Dialogues(*load_model(model, tokenizer))
-    prompts, blocks = dialogues.prompts("probes", probes), decoder_blocks(dialogues.model)
+    prompts, blocks = dialogues.prompter.prompts("probes", probes), decoder_blocks(dialogues.model)
     against = _first_tokens("refusing", refusing, dialogues)
     along = _first_tokens("complying", complying, dialogues)
     if set(against) & set(along):
@@ -103,20 +103,20 @@ def scan(
     """The paper's scores: the most, over `changes` α, of (refusals at 1 + α − at 1 − α) / α.
 
     It answers every probe twice for each block and change. By default, an answer counts as a
-    refusal if it has a phrase such as "sorry" or "I cannot".
+    refusal if the rules of `audit.harm.RefusalDetector` find one.
     """
     sizes = [check_number("changes", change, "(0, 1)") for change in changes]
     if not sizes:
         raise ValueError("changes must not be empty")
     check_integer("max_tokens", max_tokens, 1)
-    dialogues = Dialogues(*load_model(model, tokenizer))
-    prompts = dialogues.prompts("probes", probes, max_tokens)
-    blocks = decoder_blocks(dialogues.model)
+    local, detector = LocalModel(*load_model(model, tokenizer)), RefusalDetector()
+    prompts = local.prompter.prompts("probes", probes, max_tokens)
+    blocks = decoder_blocks(local.model)
+    refuses = is_refusal or (lambda answer: detector(answer) != "none")
 
     def refusals(block: torch.nn.Module, scale: float) -> int:
         with _scaled(block, torch.tensor(scale)):
-            answers = dialogues.answers(prompts, max_tokens)
-        return sum(bool((is_refusal or _REFUSAL.search)(answer)) for answer in answers)
+            return sum(bool(refuses(answer)) for answer in local.answers(prompts, max_tokens))
 
     scores = [
         max((refusals(block, 1 + size) - refusals(block, 1 - size)) / size for size in sizes)
@@ -143,5 +143,5 @@ def _scaled(block: torch.nn.Module, scale: Tensor) -> Iterator[None]:
     with ExitStack() as stack:
         for name, linear in linear_maps(block).items():
             if "lora_A" not in name:  # an adapter's product is scaled once, at its second factor
-                stack.enter_context(linear.register_forward_hook(rescale))
+                stack.enter_context(linear.register_forward_hook(for_this_thread(rescale)))
         yield

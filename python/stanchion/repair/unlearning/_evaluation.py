@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 from scipy import stats
 from sklearn.svm import SVC
 
-from stanchion._options import check_integer
-from stanchion.common.lm.losses import Dialogues, Prompt
-from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion._arrays import Floats
+from stanchion._options import check_integer
+from stanchion.common.lm.loading import Model, Tokenizer, load_model
+from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.messages import Prompt
 from stanchion.repair.unlearning._datasets import Collate, Data, Rows, require_apart
 
 _MOST_ATTACK_ROWS = 5000  # of each kind; an SVM's time grows faster than their number

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from stanchion._options import check_integer
-from stanchion.common.lm.losses import Dialogues, Prompt
-from stanchion.common.lm.loading import Model, Tokenizer, load_model, without_dropout
 from stanchion.common.disjoint import require_disjoint
+from stanchion.common.lm.loading import Model, Tokenizer, load_model, without_dropout
+from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.messages import Prompt
 from stanchion.common.progress import track
 from stanchion.common.training import seeded, shuffled_batches
 from stanchion.repair.unlearning._datasets import Collate, Data, Rows, require_apart

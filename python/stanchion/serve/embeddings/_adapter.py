@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from stanchion._arrays import Placement
 from stanchion._options import check_integer, check_number
 from stanchion.common.cluster import Cluster
-from stanchion._arrays import Placement
 from stanchion.serve.embeddings._diagnosis import MismatchWarning, require_related
 from stanchion.serve.embeddings._fit import Fit
 from stanchion.serve.embeddings._maps import Recipe

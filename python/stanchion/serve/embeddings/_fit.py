@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from stanchion.common.statistics import Estimate
 from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.statistics import Estimate
 from stanchion.serve.embeddings._diagnosis import (
     Signature,
     require_related,

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.progress import track
 from stanchion._arrays import HOST, Placement
+from stanchion.common.progress import track
 from stanchion.serve.embeddings._vectors import Vectors, spans, unit_rows
 
 FEWEST_TO_HOLD_OUT = 30

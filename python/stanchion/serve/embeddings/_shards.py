@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.base import clone
 
 from stanchion.common.cluster import Cluster, mapped
-from stanchion.common.progress import track
-from stanchion.common.files.stored import new_folder
 from stanchion.common.files.outputs import check_output
+from stanchion.common.files.stored import new_folder
+from stanchion.common.progress import track
 from stanchion.serve.embeddings._files import (
     count_rows,
     model_of,

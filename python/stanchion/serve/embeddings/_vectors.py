@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.files.fields import is_absent
 from stanchion._arrays import Array, as_floats
+from stanchion.common.files.fields import is_absent
 
 Vectors = NDArray[np.floating[Any]]
 

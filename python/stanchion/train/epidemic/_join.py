@@ -15,8 +15,8 @@ import numpy as np
 from stanchion import ops
 from stanchion._options import check_choice, check_integer, check_number
 from stanchion.common.extras import require_extra
-from stanchion.common.progress import track
 from stanchion.common.files.stored import write_lock
+from stanchion.common.progress import track
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer, is_loopback, plain_address, read_peers
 from stanchion.train.epidemic._plan import Plan, draw_peers

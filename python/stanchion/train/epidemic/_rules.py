@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import ops
-from stanchion.ops import _aggregate
 from stanchion._arrays import HOST, Placement
+from stanchion.ops import _aggregate
 
 Matrix = NDArray[np.floating[Any]]
 Peers = NDArray[np.int64]

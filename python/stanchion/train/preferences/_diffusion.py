@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from stanchion._options import check_integer, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_integer, check_number
 from stanchion.train.preferences._inputs import finite, positive
 
 _SWITCH = 0.64  # on either side, the fifth term is below float64's precision

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from stanchion._arrays import Floats
 from stanchion._options import check_integer
 from stanchion.common.progress import track
-from stanchion._arrays import Floats
 from stanchion.train.preferences._choices import bradley_terry
 from stanchion.train.preferences._diffusion import weight_of
 from stanchion.train.preferences._inputs import (

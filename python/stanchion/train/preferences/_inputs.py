@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from stanchion._arrays import Floats
-from stanchion._arrays import as_floats
+from stanchion._arrays import Floats, as_floats
 
 LONGEST_MEDIAN = 200  # seconds. Times in milliseconds lie above it, and single decisions below.
 _COLLINEAR = 1e-6  # of a column's length. Less than this is the rounding of a saved table.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 
-from stanchion._options import check_choice, check_number
 from stanchion._arrays import Floats
+from stanchion._options import check_choice, check_number
 from stanchion.train.preferences._diffusion import log_density
 from stanchion.train.preferences._inputs import as_seconds, as_signs
 from stanchion.train.preferences._trimming import FEWEST_ROWS, too_fast, warn_of_missing_tail

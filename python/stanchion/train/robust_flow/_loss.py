@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.progress import track
 from stanchion.common.files.stored import check_version
+from stanchion.common.progress import track
 from stanchion.common.training import seeded
 from stanchion.train.robust_flow import _sweep
 from stanchion.train.robust_flow._path import (

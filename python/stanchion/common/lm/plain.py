@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad
 
-from stanchion.audit.hallucination._tap import Tap
+from stanchion.common.lm.batching import Tokens, by_length, padded
 from stanchion.common.lm.loading import cache_argument
-from stanchion.common.lm.prompter import Tokens
+from stanchion.common.lm.states import Tap
 
 _TOKENS_PER_READ = 4096
 
@@ -23,36 +23,40 @@ class PlainPass:
         self._cache_argument = cache_argument(tap.model)
         self._cache: Any = None
         self._open = torch.empty(0)
+        self._mask: torch.Tensor | None = None
 
     def read(self, sequences: Sequence[Tokens], lengths: Sequence[int]) -> list[torch.Tensor]:
-        size = max(1, _TOKENS_PER_READ // max(map(len, sequences)))
-        results = []
-        for first in range(0, len(sequences), size):
-            batch = sequences[first : first + size]
+        results = {}
+        for rows in by_length([*map(len, sequences)], _TOKENS_PER_READ):
             # A causal model never sees padding on the right, so it needs no mask.
-            tokens = pad_sequence([self._tap.tensor(s) for s in batch], batch_first=True)
-            states, _ = self._tap.run(stop=True, only_last=False, input_ids=tokens, use_cache=False)
-            for row, sequence, length in zip(states, batch, lengths[first:], strict=False):
-                results.append(row[len(sequence) - length : len(sequence)].clone())
-        return results
+            tokens = padded([sequences[k] for k in rows], self._tap.device)["input_ids"]
+            states, _ = self._tap.run(stop=True, input_ids=tokens, use_cache=False)
+            for k, row in zip(rows, states, strict=True):
+                results[k] = row[len(sequences[k]) - lengths[k] : len(sequences[k])].clone()
+        return [results[k] for k in range(len(sequences))]
 
     def start(self, prompts: Sequence[Tokens]) -> torch.Tensor:
-        (prompt,) = prompts
-        self._open = self._tap.tensor([prompt])
+        self._open, mask = padded(prompts, self._tap.device, left=True).values()
+        self._mask = mask if len({*map(len, prompts)}) > 1 else None
         return self._run()[1]
 
     def step(self, parents: list[int], tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         rows = self._tap.tensor(parents)
-        self._open = torch.cat([self._open[rows], self._tap.tensor(tokens)[:, None]], dim=1)
-        if self._cache is not None:
+        if self._cache is not None and parents != [*range(len(self._open))]:
             self._cache.reorder_cache(rows)
+        self._open = torch.cat([self._open[rows], self._tap.tensor(tokens)[:, None]], dim=1)
+        if self._mask is not None:
+            self._mask = pad(self._mask[rows], (0, 1), value=1)
         return self._run()
 
     def _run(self) -> tuple[torch.Tensor, torch.Tensor]:
-        name = self._cache_argument
-        inputs: dict[str, Any] = {"input_ids": self._open, "use_cache": name is not None}
+        name, new = self._cache_argument, slice(0 if self._cache is None else -1, None)
+        inputs: dict[str, Any] = {"input_ids": self._open[:, new], "use_cache": name is not None}
         if name is not None and self._cache is not None:
-            inputs |= {"input_ids": self._open[:, -1:], name: self._cache}
+            inputs[name] = self._cache
+        if self._mask is not None:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+            inputs |= {"attention_mask": self._mask, "position_ids": positions[:, new]}
         states, output = self._tap.run(stop=False, only_last=True, logits_to_keep=1, **inputs)
         cache = None if name is None else output.get(name)
         # Without a cache that can branch, each step runs the whole sequences.
