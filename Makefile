@@ -2,20 +2,35 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find cpp kernels/cuda -type f)
 CPP_FILES := $(shell find bench cpp kernels tests -name '*.[ch]pp' -o -name '*.cu')
+# A process for each core, up to four, is quicker than one whose threads wait for each other.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest \
+	--numprocesses auto --maxprocesses 4 --dist worksteal
+MODEL_TESTS := tests/common/lm tests/repair tests/cli/test_editing.py \
+	$(addprefix tests/audit/,forgetting hallucination harm saliency) \
+	tests/serve/scheduling/test_transformers.py
 
-.PHONY: demo test lint bench gpu-check test-vision sanitize wheels
+.PHONY: demo test test-all test-slow test-lowest lint bench gpu-check test-vision sanitize wheels
 
 demo: .venv/installed-models
 	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
 
 test: .venv/installed-test .venv/torchcfm
-	$(BIN)/python -m pytest
+	$(PYTEST) -m 'not slow'
+
+# Adds experiments, Triton's interpreter, compilers, Ray and real servers.
+test-all: test test-slow
+
+test-slow: .venv/installed-test .venv/torchcfm
+	$(PYTEST) -m slow
+
+test-lowest: .venv/installed-test .venv/lowest
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m 'not slow' $(MODEL_TESTS)
 
 # The object detector needs torchvision, and with it a torch of its own: about 6 GB.
 test-vision: .venv/vision/installed
 	STANCHION_TEST_DETECTOR=1 .venv/vision/bin/python -m pytest tests/audit/saliency
 
-lint: .venv/installed-test .venv/installed-lint
+lint: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -43,6 +58,12 @@ $(BIN)/python:
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
+
+# The oldest releases that pyproject.toml allows, to stand before the environment's own.
+.venv/lowest: pyproject.toml | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ 'huggingface-hub<2' \
+		$$(grep '^models = ' $< | grep -oE '(accelerate|peft|transformers)>=[0-9.]+' | tr '>' '=')
 
 .venv/vision/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv/vision

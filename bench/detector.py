@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bench import measure, plain_detector
 from bench.contest import FASTEST, Contest, Outputs, Result, hold
 from stanchion.audit.hallucination import Detector
-from stanchion.audit.hallucination._defaults import MAX_TOKENS, MODEL, SAMPLES
 from stanchion.audit.hallucination._prompts import conversation
+from stanchion.audit.hallucination._settings import MAX_TOKENS, MODEL, SAMPLES
 from stanchion.common.files.tables import read_table
 
 PACKAGES = ("torch", "transformers", "POT")

@@ -1,15 +1,28 @@
 import json
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
-import requests
+
+from tests import servers
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "openai-community/gpt2"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Besides those that are marked: experiments, Ray, real servers, and the GPU's stand-ins."""
+    for item in items:
+        options = getattr(item, "callspec", SimpleNamespace(params={})).params
+        if (
+            item.path.parent.name in ("experiments", "cluster", "gpu")
+            or {"serve", "llama_server", "gpu", "host_module"}
+            & {*getattr(item, "fixturenames", ())}
+            or options.get("backend") in ("triton", "cuda")
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 def load(name):
@@ -68,41 +81,36 @@ def write_rows(tmp_path):
 def serve(tmp_path_factory):
     """Runs `transformers serve` on loopback, and gives its base URL."""
 
-    @contextmanager
     def running(name):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        log = tmp_path_factory.mktemp("server") / "log"
         command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name]
-        command += [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--device",
-            "cpu",
-            "--dtype",
-            "float32",
-        ]
-        with log.open("w") as file:
-            process = subprocess.Popen(command, stdout=file, stderr=file)
-        try:
-            deadline = time.monotonic() + 180
-            while True:
-                assert process.poll() is None, log.read_text()
-                assert time.monotonic() < deadline, log.read_text()
-                try:
-                    requests.get(f"http://127.0.0.1:{port}/health", timeout=5).raise_for_status()
-                    break
-                except requests.RequestException:
-                    time.sleep(0.3)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.terminate()
-            process.wait()
+        command += ["--device", "cpu", "--dtype", "float32"]
+        return servers.running(command, tmp_path_factory.mktemp("server") / "log")
 
     return running
+
+
+@pytest.fixture(scope="session")
+def llama_server(smollm, tmp_path_factory):
+    """The base URL of llama.cpp's own server, with two slots of 1,024 tokens."""
+    folder = tmp_path_factory.mktemp("llama")
+    command = [servers.installed_llama_server(), "--parallel", "2", "--ctx-size", "2048"]
+    command += ["--threads", "1", "--model", servers.write_gguf(*smollm, folder / "model.gguf")]
+    with servers.running(command, folder / "log") as url:
+        yield url
+
+
+@pytest.fixture
+def mock_server():
+    """Starts one for a function, and gives its client and the bodies that it was sent."""
+    with ExitStack() as stack:
+
+        def start(answer, **options):
+            from stanchion import ChatServer
+
+            url, requests = stack.enter_context(servers.mocked(answer))
+            return ChatServer(url, "m", **options), requests
+
+        yield start
 
 
 @pytest.fixture(scope="session")

@@ -153,6 +153,7 @@ def test_another_commands_folder_is_left_alone(kind, other, run):
 
 @pytest.mark.parametrize("kind", FIRST)
 @pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.slow
 def test_after_a_full_disk_or_a_kill_the_same_command_gets_there(kind, is_first, run):
     if not is_first:
         run(FIRST[kind])

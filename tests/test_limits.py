@@ -15,7 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap"),
+]
 ROOT = Path(__file__).parents[1]
 
 # By page and its words: commands or statements, and what each must be told.

@@ -12,6 +12,7 @@ FloatArray = NDArray[np.floating[Any]]
 Floats = NDArray[np.float64]
 Labels = NDArray[np.bool_]
 
+MAX_POINTS = 16_384  # two such clouds need a cost matrix of 2 GiB
 _KERNEL_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
@@ -51,7 +52,8 @@ class Placement:
         if isinstance(array, np.ndarray):
             writable = array if array.flags.writeable else array.copy()  # torch insists
             array = sys.modules["torch"].from_numpy(writable)
-        return array.to(self.device)
+        is_too_wide = self.device.type == "mps" and array.is_floating_point() and array.itemsize > 4
+        return (array.float() if is_too_wide else array).to(self.device)  # Apple's has no float64
 
     def floats(self, name: str, value: Array) -> Array:
         """As `as_floats`, but here."""
@@ -92,6 +94,31 @@ def as_floats(name: str, value: Array) -> FloatArray:
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     is_narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
     return np.array(array, dtype=np.float32 if is_narrow else np.float64, order="C")
+
+
+def checked_clouds(name: str, values: list[Array], work: Placement = HOST) -> list[Array]:
+    clouds: list[Array] = []
+    for index, value in enumerate(values):
+        cloud_name = f"{name}[{index}]"
+        cloud = work.floats(cloud_name, value)
+        shape = tuple(cloud.shape)
+        if 0 in shape:
+            raise ValueError(f"{cloud_name} must not be empty, got shape {shape}")
+        if len(shape) != 2:
+            raise ValueError(f"{cloud_name} must have shape (points, width), got {shape}")
+        if shape[0] > MAX_POINTS:
+            raise ValueError(
+                f"{cloud_name} must have at most {MAX_POINTS:,} points, got {shape[0]:,}"
+            )
+        if clouds and shape[1] != clouds[0].shape[1]:
+            raise ValueError(
+                f"{cloud_name} must have the width of {name}[0], {clouds[0].shape[1]}, "
+                f"got {shape[1]}"
+            )
+        clouds.append(cloud)
+    if len({cloud.itemsize for cloud in clouds}) > 1:
+        return [as_doubles(cloud) for cloud in clouds]
+    return clouds
 
 
 def require_finite(name: str, matrix: Array) -> None:

@@ -1,7 +1,11 @@
-"""Checks of options, whose errors name the argument, the rule and the value."""
+"""Options that packages share, and checks whose errors name the argument, rule and value."""
 
+from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, Literal, get_args
+
+DeviceMap = str | Mapping[str, Any] | None  # as in transformers, such as "auto"
+RobustRule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:

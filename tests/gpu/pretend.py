@@ -31,7 +31,7 @@ def _put_there(result):
 
 
 def _moved(tensor, device, copy=False):
-    is_wanted = torch.device(device).type == "cuda"
+    is_wanted = torch.device(device).type != "cpu"
     tensor = tensor.clone() if copy or is_wanted != _is_there(tensor) else tensor
     return _put_there(tensor) if is_wanted else tensor
 

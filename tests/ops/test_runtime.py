@@ -134,6 +134,7 @@ def test_ctrl_c_stops_a_long_call_and_leaves_the_pool_usable():
 
 
 @pytest.mark.parametrize("name", X86_SETS[:-1])
+@pytest.mark.slow
 def test_kernels_pass_on_older_instruction_sets(name):
     if ops.instruction_set() not in X86_SETS[X86_SETS.index(name) + 1 :]:
         pytest.skip(f"this CPU has nothing newer than {name}")

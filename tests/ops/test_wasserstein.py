@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from stanchion import ops
-from stanchion.ops._clouds import MAX_POINTS
-from stanchion.ops._wasserstein import optimal_plan
+from stanchion import _cpu, ops
+from stanchion._arrays import MAX_POINTS
 
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-9}
 
@@ -213,11 +212,11 @@ def test_tensors_give_tensors(backend, dtype):
 def test_plan_is_feasible_and_optimal(sizes):
     rng = np.random.default_rng(11)
     x, y = (rng.normal(size=(size, 4)) for size in sizes)
-    plan = optimal_plan(x, y)
-    assert (plan.masses > 0).all()
-    np.testing.assert_allclose(np.bincount(plan.sources, plan.masses), 1 / len(x))
-    np.testing.assert_allclose(np.bincount(plan.targets, plan.masses), 1 / len(y))
-    cost = plan.masses @ ((x[plan.sources] - y[plan.targets]) ** 2).sum(axis=1)
+    sources, targets, masses = _cpu.wasserstein_plan(x, y, 2)
+    assert (masses > 0).all()
+    np.testing.assert_allclose(np.bincount(sources, masses), 1 / len(x))
+    np.testing.assert_allclose(np.bincount(targets, masses), 1 / len(y))
+    cost = masses @ ((x[sources] - y[targets]) ** 2).sum(axis=1)
     assert cost**0.5 == close_to(by_assignment(x, y, 2))
 
 

@@ -2,13 +2,16 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from stanchion.cli import _editing_report as report
-from stanchion.cli._terminal import Device, Dtype, JsonFlag, print_json
+from stanchion.cli._terminal import Device, DeviceMap, Dtype, JsonFlag, default_of, print_json
+
+if TYPE_CHECKING:
+    from stanchion.repair.editing import EditedFolder
 
 group = typer.Typer(no_args_is_help=True, help="Write facts into a language model.")
 
@@ -46,25 +49,26 @@ def apply(
     max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write facts into a copy of a model."""
     from stanchion.repair import editing
-    from stanchion.repair.editing._folder import EditedFolder
 
-    chosen = editing.read_facts(facts)
-    options = _given(
+    folder = _folder(output, device, device_map)
+    answers = folder.apply(
+        model,
+        facts,
+        text=text,
         layers=None if layers is None else _layers(layers),
         regularization=regularization,
         module=module,
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         max_tokens=max_tokens,
+        dtype=dtype,
     )
-    with EditedFolder.locked(output) as folder:
-        editor = folder.start(model, chosen, text, options, device=device, dtype=dtype)
-        folder.write(editor, chosen)
-    report.print_answers(editor.answers(chosen), output, len(editor.facts), as_json=as_json)
+    report.print_answers(answers, output, len(folder.facts()), as_json=as_json)
 
 
 @group.command()
@@ -75,17 +79,12 @@ def add(
         bool, Option("--replace", help="Let a fact take the place of the one with its prompt.")
     ] = False,
     device: Device = None,
+    device_map: DeviceMap = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Add facts to an edited model."""
-    from stanchion.repair import editing
-    from stanchion.repair.editing._folder import EditedFolder
-
-    chosen = editing.read_facts(facts)
-    with EditedFolder.locked(directory) as folder:
-        editor = folder.resume(device)
-        folder.write(editor, chosen, replace=replace)
-    report.print_answers(editor.answers(chosen), directory, len(editor.facts), as_json=as_json)
+    answers = (folder := _folder(directory, device, device_map)).add(facts, replace=replace)
+    report.print_answers(answers, directory, len(folder.facts()), as_json=as_json)
 
 
 @group.command()
@@ -96,33 +95,21 @@ def remove(
     ] = None,
     prompt: Annotated[list[str] | None, Option(help="The prompt of a fact; repeatable.")] = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Take facts out of an edited model."""
-    from stanchion.repair.editing._facts import read_prompts
-    from stanchion.repair.editing._folder import EditedFolder
-
-    prompts = read_prompts([*(prompt or []), *read_prompts(facts or [])])
-    if not prompts:
+    given: list[str | Path] = [*(prompt or []), *([facts] if facts else [])]
+    if not given:
         raise ValueError("FACTS or --prompt must name the facts to remove")
-    with EditedFolder.locked(directory) as folder:
-        editor = folder.resume(device)
-        before = editor.facts
-        if folder.is_model_behind:  # a stopped run may have taken them out of the ledger already
-            prompts = sorted({fact.prompt for fact in before}.intersection(prompts))
-        editor.remove(prompts)
-        folder.write(editor, [])
-    kept = set(editor.facts)
-    answers = editor.answers([fact for fact in before if fact not in kept])
-    report.print_answers(answers, directory, len(kept), as_json=as_json, removed=True)
+    answers = (folder := _folder(directory, device, device_map)).remove(given)
+    report.print_answers(answers, directory, len(folder.facts()), as_json=as_json, removed=True)
 
 
 @group.command("list")
 def list_facts(directory: Folder, as_json: JsonFlag = False) -> None:
     """Print the facts in an edited model's ledger."""
-    from stanchion.repair.editing._folder import EditedFolder
-
-    report.print_facts(EditedFolder(directory).facts(), as_json=as_json)
+    report.print_facts(_folder(directory).facts(), as_json=as_json)
 
 
 @group.command()
@@ -135,16 +122,16 @@ def evaluate(
         Path | None, Option(help="For the perplexity; other text than the edits were given.")
     ] = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score an edited model beside its base model."""
     from stanchion.repair import editing
-    from stanchion.repair.editing._folder import EditedFolder
 
-    folder = EditedFolder(directory)
+    folder = _folder(directory, device, device_map)
     stored = folder.facts()
     chosen = editing.read_facts(facts) if facts else stored
-    editor = folder.resume(device)
+    editor = folder.editor()
 
     def score() -> editing.Evaluation:
         model, tokenizer = editor.model, editor.tokenizer
@@ -172,33 +159,35 @@ def search(
     max_steps: MaxSteps = None,
     seed: Annotated[int, Option(help="Decides the sample.")] = 0,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare layers and λ on a sample of the facts."""
-    from stanchion.common.lm.loading import load_model
     from stanchion.repair import editing
 
-    chosen, choices = editing.read_facts(facts), [_layers(choice) for choice in layers or []]
-    loaded, tokenizer = load_model(model, device=device, dtype=dtype)
     trials = editing.search(
-        loaded,
-        chosen,
+        model,
+        facts,
         text=text,
-        tokenizer=tokenizer,
-        layer_choices=choices,
+        layer_choices=[_layers(choice) for choice in layers or []],
         module=module,
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         sample=sample,
         seed=seed,
         progress=True,
-        **_given(max_tokens=max_tokens),
+        max_tokens=default_of(editing.search, "max_tokens") if max_tokens is None else max_tokens,
+        device=device,
+        device_map=device_map,
+        dtype=dtype,
     )
     report.print_trials(trials, as_json=as_json)
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def _folder(path: Path, device: str | None = None, device_map: str | None = None) -> "EditedFolder":
+    from stanchion.repair.editing import EditedFolder
+
+    return EditedFolder(path, device=device, device_map=device_map, progress=True)
 
 
 def _layers(text: str) -> list[int]:

@@ -1,6 +1,5 @@
 """`stanchion embeddings`."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.files.fields import required, text_of
-from stanchion.common.files.outputs import check_new, check_output
+from stanchion.common.files.outputs import check_output
 from stanchion.common.files.tables import parse_rows
 
 if TYPE_CHECKING:
@@ -63,11 +62,9 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Learn the map from the new model's space into the old one's."""
-    from stanchion.serve.embeddings import Adapter
-    from stanchion.serve.embeddings._files import model_of
+    from stanchion.serve.embeddings import Adapter, model_of
 
-    check_output(output, old, new, labels)
-    check_new(output, overwrite)
+    check_output(output, old, new, labels, overwrite=overwrite)
     switches = {"center": center, "identity_prior": identity_prior, "whiten": whiten}
     options: dict[str, Any] = {name: "auto" if on is None else on for name, on in switches.items()}
     adapter = Adapter(
@@ -128,8 +125,7 @@ def apply(
     from stanchion.serve.embeddings import Adapter
 
     if not queries.is_dir():
-        check_output(output, adapter_file, queries)
-        check_new(output, overwrite)
+        check_output(output, adapter_file, queries, overwrite=overwrite)
     adapter = Adapter.load(adapter_file, old_model=old_model, new_model=new_model)
     adapter.set_params(progress=True)
     with _strict(force):
@@ -163,23 +159,14 @@ def evaluate(
 ) -> None:
     """Measure what the switch would keep, on queries that the adapter has not seen."""
     from stanchion.serve import embeddings
-    from stanchion.serve.embeddings._files import open_embeddings
-    from stanchion.serve.embeddings._shards import require_model
 
-    if old.samefile(new):
-        raise ValueError(f"--old and --new must be two models' files, got {old} twice")
-    adapter = embeddings.Adapter.load(adapter_file)
-    require_model(new, adapter.new_model, adapter.old_model)
-    for path in filter(None, (old, gallery)):
-        require_model(path, adapter.old_model, adapter.new_model)
-    olds, news = open_embeddings(old), open_embeddings(new)
-    with _strict(force, old=old, new=new, gallery=gallery):
-        result = embeddings.evaluate(
-            adapter,
-            news.rows,
-            olds.rows,
+    with _strict(force):
+        result = embeddings.evaluate_files(
+            embeddings.Adapter.load(adapter_file),
+            new,
+            old,
             labels=_read_labels(labels) if labels else None,
-            gallery=open_embeddings(gallery).rows if gallery else None,
+            gallery=gallery,
             gallery_labels=_read_labels(gallery_labels) if gallery_labels else None,
             k=k,
             far=far,
@@ -193,8 +180,8 @@ def evaluate(
 
 
 @contextmanager
-def _strict(force: bool, **files: Path | None) -> Iterator[None]:
-    """Stops at a mismatch, and names the file of a bad row."""
+def _strict(force: bool) -> Iterator[None]:
+    """Stops at a mismatch."""
     from stanchion.serve.embeddings import MismatchWarning
 
     with warnings.catch_warnings():
@@ -203,9 +190,6 @@ def _strict(force: bool, **files: Path | None) -> Iterator[None]:
             yield
         except MismatchWarning as warning:
             raise ValueError(f"{warning} (--force goes on)") from None
-        except ValueError as error:
-            pattern = rf"(?<= of )({'|'.join(files) or '(?!)'})(?=, counting)"
-            raise ValueError(re.sub(pattern, lambda m: str(files[m[0]]), str(error))) from None
 
 
 def _read_labels(path: Path) -> list[str]:

@@ -15,15 +15,22 @@ import typer
 from typer import Argument, Option
 
 from stanchion import Cluster
+from stanchion._options import RobustRule
 from stanchion.cli._cluster import Cpus, Gpus
-from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
+from stanchion.cli._terminal import (
+    JsonFlag,
+    Overwrite,
+    console,
+    default_of,
+    new_table,
+    print_json,
+    printable,
+)
 from stanchion.common.extras import require_extra
-from stanchion.common.files.outputs import check_new, check_output
-from stanchion.common.files.stored import new_folder, replace_atomically
+from stanchion.common.files.folder import new_folder
+from stanchion.common.files.outputs import check_output
+from stanchion.common.files.stored import replace_atomically
 from stanchion.train import epidemic
-from stanchion.train.epidemic._join import CHECKPOINT_SECONDS, PATIENCE, TIMEOUT, index_of
-from stanchion.train.epidemic._peers import read_peers
-from stanchion.train.epidemic._rules import RobustRule
 
 group = typer.Typer(no_args_is_help=True, help="Train without a server, among faulty peers.")
 
@@ -73,11 +80,8 @@ def keygen(
     """Make a node's private key, and the certificate that goes into the peer list."""
     if not re.fullmatch(r"\w[\w .-]*", name):
         raise ValueError(f"NAME must be a plain file name, got {name!r}")
-    require_extra("cluster")
-    from stanchion.train.epidemic._tls import write_identity
-
     key, certificate = output / f"{name}.key", output / f"{name}.crt"
-    write_identity(key, certificate, days)
+    epidemic.keygen(key, certificate, days=days)
     print(f"Keep {printable(key)} secret, and give {printable(certificate)} to every peer.")
 
 
@@ -95,12 +99,14 @@ def node(
     checkpoint: Annotated[
         Path | None, Option(help="A file to save the node in, and to rejoin from.")
     ] = None,
-    checkpoint_seconds: Annotated[float, Option(help="Between saves.")] = CHECKPOINT_SECONDS,
+    checkpoint_seconds: Annotated[float, Option(help="Between saves.")] = default_of(
+        epidemic.join, "checkpoint_seconds"
+    ),
     confidence: Confidence = 0.99,
     peers: Peers = None,
     rule: Rule = "nnm_trimmed_mean",
-    timeout: Timeout = TIMEOUT,
-    patience: Patience = PATIENCE,
+    timeout: Timeout = default_of(epidemic.join, "timeout"),
+    patience: Patience = default_of(epidemic.join, "patience"),
     listen: Annotated[
         str | None, Option(help="HOST:PORT. [default: its address in the list]")
     ] = None,
@@ -112,15 +118,11 @@ def node(
     as_json: JsonFlag = False,
 ) -> None:
     """Run one node, until all are done."""
-    members = read_peers(peer_list)
-    index = index_of(name, members)
+    members = epidemic.read_peers(peer_list)
+    index = epidemic.index_of(name, members)
     found = epidemic.plan(len(members), faulty, rounds, confidence=confidence, peers=peers)
-    if output.suffix != ".safetensors":
-        raise ValueError(f"--output must be a .safetensors file, got {output}")
-    check_output(output, peer_list, key, checkpoint)
-    check_new(
-        output, overwrite or bool(checkpoint and checkpoint.exists())
-    )  # a rejoining node's own
+    overwrite |= bool(checkpoint and checkpoint.exists())  # a rejoining node's own
+    check_output(output, peer_list, key, checkpoint, overwrite=overwrite, suffixes=[".safetensors"])
     output.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(output.parent, os.W_OK):
         raise ValueError(f"--output must be a file that can be written, got {output}")
@@ -168,8 +170,8 @@ def launch(
     confidence: Confidence = 0.99,
     peers: Peers = None,
     rule: Rule = "nnm_trimmed_mean",
-    timeout: Timeout = TIMEOUT,
-    patience: Patience = PATIENCE,
+    timeout: Timeout = default_of(epidemic.join, "timeout"),
+    patience: Patience = default_of(epidemic.join, "patience"),
     seed: Seed = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -9,13 +9,20 @@ import typer
 from typer import Argument, Option
 
 from stanchion.audit import hallucination
-from stanchion.audit.hallucination import _defaults
-from stanchion.audit.hallucination._files import check_files, judge_file
+from stanchion.audit.hallucination import Detector
 from stanchion.cli import _hallucination_report as report
 from stanchion.cli._cluster import Cpus, Gpus, Ray, Workers, cluster_at
 from stanchion.cli._servers import ApiKeyVariable, Concurrency, ExtraBody, Retries, model_at
-from stanchion.cli._terminal import Device, Dtype, JsonFlag, Overwrite, print_json
-from stanchion.common.files.outputs import check_new, check_output
+from stanchion.cli._terminal import (
+    Device,
+    DeviceMap,
+    Dtype,
+    JsonFlag,
+    Overwrite,
+    default_of,
+    print_json,
+)
+from stanchion.common.files.outputs import check_output
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 
@@ -41,11 +48,17 @@ def detect(
     output: Annotated[Path, Option(help="The JSON Lines file to write, or to resume.")],
     model: Annotated[
         str, Option(help="The name or folder of the model that answers, or reads given answers.")
-    ] = _defaults.MODEL,
-    samples: Annotated[int, Option(help="Answers to draw per question.")] = _defaults.SAMPLES,
-    temperature: Annotated[float, Option(help="For drawing.")] = _defaults.TEMPERATURE,
-    top_p: Annotated[float, Option(help="For drawing.")] = _defaults.TOP_P,
-    max_tokens: Annotated[int, Option(help="The longest answer drawn.")] = _defaults.MAX_TOKENS,
+    ] = default_of(Detector, "model"),
+    samples: Annotated[int, Option(help="Answers to draw per question.")] = default_of(
+        Detector, "samples"
+    ),
+    temperature: Annotated[float, Option(help="For drawing.")] = default_of(
+        Detector, "temperature"
+    ),
+    top_p: Annotated[float, Option(help="For drawing.")] = default_of(Detector, "top_p"),
+    max_tokens: Annotated[int, Option(help="The longest answer drawn.")] = default_of(
+        Detector, "max_tokens"
+    ),
     instruction: Annotated[
         str | None,
         Option(help="Text before each question; '' for none. [default: asks for a short answer]"),
@@ -66,6 +79,7 @@ def detect(
     extra_body: ExtraBody = "{}",
     seed: Annotated[int, Option(help="Decides the samples.")] = 0,
     device: Device = None,
+    device_map: DeviceMap = None,
     dtype: Dtype = None,
     ray: Ray = None,
     workers: Workers = None,
@@ -83,9 +97,8 @@ def detect(
         if server_model
         else None
     )
-    check_files(source, output)  # before the slow loading of the model
     build = partial(
-        hallucination.Detector,
+        Detector,
         model,
         server=chat_server,
         samples=samples,
@@ -99,11 +112,13 @@ def detect(
         error_rate=error_rate,
         seed=seed,
         device=device,
+        device_map=device_map,
         dtype=dtype,
     )
     cluster = cluster_at(ray, workers, cpus, gpus)
-    score = partial(hallucination.score_file_on, cluster, build) if cluster else build().score_file
-    summary = score(source, output, overwrite=overwrite, progress=True)
+    summary = hallucination.score_file_on(
+        cluster, build, source, output, overwrite=overwrite, progress=True
+    )
     report.print_run(output, summary, show, as_json=as_json)
     if summary.failed:
         report.print_failures(source, output, summary)
@@ -141,8 +156,7 @@ def calibrate(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the probability that an answer is wrong, for `detect --calibration`."""
-    check_output(output, scored)
-    check_new(output, overwrite)
+    check_output(output, scored, overwrite=overwrite)
     calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
     calibration.save(output)
     report.print_calibration(calibration, output, as_json=as_json)
@@ -159,10 +173,9 @@ def apply(
     as_json: JsonFlag = False,
 ) -> None:
     """Add `p_wrong` and `flagged` to rows that are already scored. No model runs."""
-    check_output(output, scored, calibration)
-    check_new(output, overwrite)
+    check_output(output, scored, calibration, overwrite=overwrite)
     fitted = hallucination.Calibration.load(calibration)
-    summary = judge_file(fitted, scored, output, error_rate)
+    summary = fitted.apply_file(scored, output, error_rate=error_rate)
     report.print_run(output, summary, show, as_json=as_json)
 
 

@@ -12,12 +12,11 @@ from pathlib import Path
 from rich.text import Text
 
 from stanchion.audit.hallucination import Calibration, Evaluation, RunSummary
-from stanchion.audit.hallucination._files import read_questions
-from stanchion.audit.hallucination._rows import ERROR
 from stanchion.cli._terminal import console, new_table, print_error, print_json, printable
 from stanchion.common.files.fields import Row, texts_of, value_of
 from stanchion.common.files.tables import read_table
 
+_ERROR = "detect_error"
 _DISPUTED = 0.5
 _MOST_WORDS = 60
 _MOST_FAILURES = 5
@@ -32,8 +31,8 @@ def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) ->
     notes: Counter[str] = Counter()
 
     def scored_rows() -> Iterator[tuple[int, Row]]:
-        for number, (_, row) in enumerate(read_table(output, [ERROR]), 1):
-            if row[ERROR] is None:
+        for number, (_, row) in enumerate(read_table(output, [_ERROR]), 1):
+            if row[_ERROR] is None:
                 notes["empty samples left out"] += row["empty_samples"]
                 notes["answers cut at --max-tokens"] += row["truncated_samples"]
                 notes["answers cut at --max-tokens"] += row["response_truncated"]
@@ -107,12 +106,12 @@ def _samples(row: Row) -> str:
 
 
 def print_failures(source: Path, output: Path, summary: RunSummary) -> None:
-    pairs = zip(read_questions(source), read_table(output, [ERROR]), strict=False)
-    failures = ((given.place, row[ERROR]) for given, (_, row) in pairs if row[ERROR] is not None)
+    pairs = zip(read_table(source, ["question"]), read_table(output, [_ERROR]), strict=False)
+    failures = ((given.place, row[_ERROR]) for given, (_, row) in pairs if row[_ERROR] is not None)
     for place, message in islice(failures, _MOST_FAILURES):
         print_error(f"{source}, {place}: {message}")
     if summary.failed > _MOST_FAILURES:
-        print_error(f"{summary.failed - _MOST_FAILURES:,} more rows have a {ERROR} in {output}")
+        print_error(f"{summary.failed - _MOST_FAILURES:,} more rows have a {_ERROR} in {output}")
 
 
 def print_evaluation(evaluation: Evaluation, against: str) -> None:
@@ -143,9 +142,9 @@ def print_calibration(calibration: Calibration, output: Path, *, as_json: bool) 
     for error_rate in _ERROR_RATES:
         with suppress(ValueError):  # the rows do not support a rate this low
             threshold = calibration.threshold(error_rate)
-            flagged = float((calibration._held_out > threshold).mean())
+            flagged = float((calibration.held_out > threshold).mean())
             points.append({"error_rate": error_rate, "threshold": threshold, "flagged": flagged})
-    rows = len(calibration._held_out)
+    rows = len(calibration.held_out)
     if as_json:
         print_json(
             {"output": output, "rows": rows, "signals": calibration.signals, "thresholds": points}

@@ -20,10 +20,17 @@ from stanchion.cli._servers import (
     cache_beside,
     model_at,
 )
-from stanchion.cli._terminal import Device, JsonFlag, Overwrite, console, print_json, printable
-from stanchion.common.files.fields import Row, number_of, plain_name, required, text_of, value_of
-from stanchion.common.files.outputs import check_new, check_output, check_table_name
-from stanchion.common.files.tables import parse_rows
+from stanchion.cli._terminal import (
+    Device,
+    DeviceMap,
+    JsonFlag,
+    Overwrite,
+    console,
+    print_json,
+    printable,
+)
+from stanchion.common.files.fields import plain_name
+from stanchion.common.files.outputs import TABLES, check_output
 
 if TYPE_CHECKING:
     from stanchion.audit.harm import Result
@@ -65,6 +72,7 @@ def score(
     max_tokens: Annotated[int, Option(help="The judge's longest reply.")] = 512,
     cache: Cache = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     overwrite: Overwrite = False,
     seed: int = 0,
     as_json: JsonFlag = False,
@@ -77,11 +85,19 @@ def score(
     saved = None if refusal in ("rules", "judge") else Path(refusal)
     cache = cache or (cache_beside(output) if output and model else None)
     if output:
-        check_table_name(output)
-        check_output(output, file, corpus, checklists, table, saved, cache)
-        check_new(output, overwrite)
+        check_output(
+            output,
+            file,
+            corpus,
+            checklists,
+            table,
+            saved,
+            cache,
+            overwrite=overwrite,
+            suffixes=TABLES,
+        )
     if cache:
-        check_output(cache, file, corpus, checklists, table, saved)
+        check_output(cache, file, corpus, checklists, table, saved, overwrite=True)
     cases = harm.read_cases(file, checklists)
     groups = _groups(by, cases)
     judge, second = (
@@ -94,10 +110,11 @@ def score(
         corpus=corpus,
         refusal=harm.RefusalDetector.load(saved) if saved else detector,
         reviewer=second,
-        table=_read_table(table) if table else None,
+        table=table,
         cache=cache,
         max_tokens=max_tokens,
         device=device,
+        device_map=device_map,
     ).score(cases, progress=True)
     if output:
         harm.write_results(results, output, include_text=include_text)
@@ -165,16 +182,10 @@ def fit_refusal(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a refusal detector to the wording of your own models."""
-    from stanchion.common.lm.refusals import RefusalDetector, refusal_named
+    from stanchion.audit.harm import RefusalDetector, read_refusals
 
-    check_output(output, file)
-    check_new(output, overwrite)
-    names = [plain_name(response), plain_name(label)]
-
-    def example(row: Row) -> tuple[str, str]:
-        return required(text_of, row, names[0]), refusal_named(required(value_of, row, names[1]))
-
-    responses, labels = zip(*parse_rows("rows", file, example, names), strict=True)
+    check_output(output, file, overwrite=overwrite)
+    responses, labels = read_refusals(file, response=response, label=label)
     RefusalDetector.fit(responses, labels).save(output)
     if as_json:
         print_json({"labels": Counter(labels), "output": output})
@@ -207,19 +218,3 @@ def _read_scores(paths: list[Path]) -> "list[Result]":
         for path in paths
         for row in read_results(path)
     ]
-
-
-def _read_table(path: Path) -> dict[Any, float]:
-    from stanchion.audit.harm._rules import LETTERS, level_named
-
-    cells: dict[Any, float] = {}
-
-    def add(row: Row) -> None:
-        cell = tuple(level_named(n, required(value_of, row, n), k) for n, k in LETTERS.items())
-        if cell in cells:
-            raise ValueError("this combination is listed twice")
-        cells[cell] = required(number_of, row, "harm")
-
-    for _ in parse_rows("table", path, add, [*LETTERS, "harm"]):
-        pass
-    return cells

@@ -43,14 +43,13 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Add fine-tuned models to a merge, and write the merged model."""
-    from stanchion.common.files.stored import require_empty
-    from stanchion.repair.merging import Checkpoint, ContinualMerger
-    from stanchion.repair.merging._store import read_record
+    from stanchion.common.files.folder import require_empty
+    from stanchion.repair.merging import Checkpoint, ContinualMerger, read_state
 
-    record = read_record(state)
-    if not (base := base or record.get("base")):
+    earlier_base, earlier_tasks = read_state(state)
+    if not (base := base or earlier_base):
         raise ValueError(f"--base must be given, since {state} names none")
-    if not record and not checkpoints:
+    if not earlier_tasks and not checkpoints:
         raise ValueError(f"{state} holds no task; name a CHECKPOINT to add")
     if output is not None:
         require_empty(output)
@@ -59,7 +58,7 @@ def merge(
     # All is checked first, so that a mistyped name costs no wait.
     check_number("--scale", scale, "(-inf, inf)"), check_integer("--refine-steps", refine_steps, 0)
     tasks = [(name, Checkpoint(source)) for name, source in map(_named, checkpoints or [])]
-    names = [*record.get("tasks", []), *(name for name, _ in tasks)]
+    names = [*earlier_tasks, *(name for name, _ in tasks)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"two tasks would be named {twice[0]!r}; name a new one as NAME=PATH")
     options: dict[str, Any] = {"rank": rank, "average": average, "keep": keep}

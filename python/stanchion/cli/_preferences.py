@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from stanchion.cli._preferences_table import TIME_COLUMNS, Choices
 from stanchion.cli._terminal import JsonFlag, console, new_table, print_json, printable
 
 if TYPE_CHECKING:
-    from stanchion.train.preferences import Preference
+    from stanchion.train.preferences import Choices, Preference
 
 
 def preferences(
     file: Annotated[Path, Argument(help="A table with a row for each choice.")],
     choice: Annotated[str, Option(help="Its column: ±1, 0/1 or true/false.")] = "choice",
     time: Annotated[
-        str | None, Option(help=f"Its column. [default: {', '.join(TIME_COLUMNS)}]")
+        str | None, Option(help="Its column. [default: time, seconds, rt, response_time]")
     ] = None,
     unit: Annotated[Literal["s", "ms"], Option(help="Of the time column.")] = "s",
     feature: Annotated[
@@ -42,14 +41,22 @@ def preferences(
     as_json: JsonFlag = False,
 ) -> None:
     """Estimate a population's mean preference from choices and response times."""
-    from stanchion.train.preferences import estimate
+    from stanchion.train.preferences import Choices, estimate
 
     try:
         pause = None if delay.casefold() == "estimate" else float(delay)
     except ValueError:
         raise BadParameter(f"--delay must be seconds or estimate, got {delay!r}") from None
-    labels = {"groups": group, "labellers": labeller}
-    table = Choices(file, choice, time, feature or [], labels, unit, min_time)
+    table = Choices(
+        file,
+        choice=choice,
+        time=time,
+        features=feature or [],
+        group=group,
+        labeller=labeller,
+        unit=unit,
+        min_time=min_time,
+    )
     options: dict[str, Any] = {"boundary": boundary, "delay": pause, "min_time": min_time}
     options |= {"method": method, "resamples": resamples, "seed": seed, **table.labels}
     try:
@@ -64,7 +71,7 @@ def preferences(
         _print(found, table, unit)
 
 
-def _print(found: "Preference", read: Choices, unit: str) -> None:
+def _print(found: "Preference", read: "Choices", unit: str) -> None:
     def text(value: float) -> str:
         return f"{value:.4g}" if math.isfinite(value) else "–"
 

@@ -19,6 +19,7 @@ from stanchion.cli._servers import (
 )
 from stanchion.cli._terminal import (
     Device,
+    DeviceMap,
     JsonFlag,
     Overwrite,
     console,
@@ -28,8 +29,8 @@ from stanchion.cli._terminal import (
     print_json,
     printable,
 )
-from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.files.outputs import check_new, check_output, check_table_name
+from stanchion.common.figures import save_figure
+from stanchion.common.files.outputs import FIGURES, TABLES, check_output
 
 if TYPE_CHECKING:
     from stanchion.audit.risk_reward import Analysis, Frontier
@@ -63,23 +64,28 @@ def rate(
     max_tokens: Annotated[int, Option(help="A rater's longest reply.")] = 96,
     cache: Cache = None,
     device: Device = None,
+    device_map: DeviceMap = None,
     overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Ask models for the reward and the risks of each task."""
     from stanchion.audit import risk_reward
 
-    check_table_name(output)
-    check_output(cache := cache or cache_beside(output), statements)
-    check_output(output, statements, cache)
-    check_new(output, overwrite)
+    check_output(cache := cache or cache_beside(output), statements, overwrite=True)
+    check_output(output, statements, cache, overwrite=overwrite, suffixes=TABLES)
     tasks = risk_reward.read_tasks(statements, occupations=occupations or ())
     raters = {
         name: model_at(name, server, api_key_variable, concurrency, retries, extra_body)
         for name in model
     }
     ratings = risk_reward.rate(
-        tasks, raters, cache=cache, max_tokens=max_tokens, device=device, progress=True
+        tasks,
+        raters,
+        cache=cache,
+        max_tokens=max_tokens,
+        device=device,
+        device_map=device_map,
+        progress=True,
     )
     risk_reward.write_ratings(ratings, output)
     failed = sum(rating.reward is None or rating.risk is None for rating in ratings)
@@ -112,13 +118,15 @@ def analyze(
     figure: Annotated[Path | None, Option(help="For the plot: .png, .svg or .pdf.")] = None,
     resamples: Annotated[int, Option(help="For the intervals; 0 for none.")] = 1000,
     seed: int = 0,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Score occupations, and report agreement, jaggedness and the sweet spot."""
     from stanchion.audit import risk_reward
 
     if figure:
-        check_figure_name(figure)
+        inputs = statements, importance, usage, wording, *ratings
+        check_output(figure, *inputs, overwrite=overwrite, suffixes=FIGURES)
     if wording and not usage:
         raise ValueError("--wording needs --usage")
     tasks = risk_reward.read_tasks(statements, importance, occupations=occupations or ())

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from stanchion.audit.saliency import _defaults
+from stanchion.audit.saliency import Explainer, Scene, read_edited, read_image, read_masks
 from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
@@ -19,21 +19,19 @@ from stanchion.cli._servers import (
 )
 from stanchion.cli._terminal import (
     Device,
+    DeviceMap,
     JsonFlag,
+    Overwrite,
     console,
+    default_of,
     interval,
     new_table,
     print_json,
     printable,
 )
 from stanchion.common.extras import require_extra
-from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.files.outputs import check_output
-
-if TYPE_CHECKING:
-    from stanchion.audit.saliency import Scene
-
-_PICTURES = {".png", ".jpg", ".jpeg", ".webp"}
+from stanchion.common.figures import save_figure
+from stanchion.common.files.outputs import FIGURES, check_output
 
 
 def saliency(
@@ -49,14 +47,26 @@ def saliency(
     figure: Annotated[
         Path | None, Option(help="For the overlay. [default: IMAGE's name + .saliency.png, here]")
     ] = None,
-    model: Annotated[str, Option(help="The model that describes.")] = _defaults.DESCRIBER,
-    detector: Annotated[str, Option(help="The model that finds objects.")] = _defaults.DETECTOR,
-    confidence: Annotated[float, Option(help="The detector's least.")] = _defaults.CONFIDENCE,
-    embedder: Annotated[str, Option(help="The sentence model.")] = _defaults.EMBEDDER,
-    prompt: str = _defaults.PROMPT,
-    samples: Annotated[int, Option(help="Descriptions of each image.")] = _defaults.SAMPLES,
-    temperature: float = _defaults.TEMPERATURE,
-    max_tokens: Annotated[int, Option(help="The longest description.")] = _defaults.MAX_TOKENS,
+    model: Annotated[str, Option(help="The model that describes.")] = default_of(
+        Explainer, "describer"
+    ),
+    detector: Annotated[str, Option(help="The model that finds objects.")] = default_of(
+        Explainer, "detector"
+    ),
+    confidence: Annotated[float, Option(help="The detector's least.")] = default_of(
+        Explainer, "confidence"
+    ),
+    embedder: Annotated[str, Option(help="The sentence model.")] = default_of(
+        Explainer, "embedder"
+    ),
+    prompt: str = default_of(Explainer, "prompt"),
+    samples: Annotated[int, Option(help="Descriptions of each image.")] = default_of(
+        Explainer, "samples"
+    ),
+    temperature: float = default_of(Explainer, "temperature"),
+    max_tokens: Annotated[int, Option(help="The longest description.")] = default_of(
+        Explainer, "max_tokens"
+    ),
     server: Server = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     concurrency: Concurrency = 4,
@@ -65,19 +75,17 @@ def saliency(
     cache: Cache = None,
     seed: int = 0,
     device: Device = None,
+    device_map: DeviceMap = None,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Find which objects a vision-language model relies on to describe an image."""
-    from stanchion.audit.saliency import Explainer, read_masks
-    from stanchion.audit.saliency._images import files_of, pixels_of
-
     require_extra("plots")
-    check_figure_name(figure := figure or Path(f"{image.stem}.saliency.png"))
-    check_output(figure, image, *filter(Path.is_file, [*(masks or []), *(edited or [])]))
-    pixels, given = pixels_of("IMAGE", image), read_masks(masks, image) if masks else None
-    files = [file for path in edited or [] for file in files_of(path, _PICTURES)]
-    if len(ready := {file.stem: file for file in files}) < len(files):
-        raise ValueError("--edited must name each object once")
+    figure = figure or Path(f"{image.stem}.saliency.png")
+    inputs = filter(Path.is_file, [*(masks or []), *(edited or [])])
+    check_output(figure, image, *inputs, overwrite=overwrite, suffixes=FIGURES)
+    pixels, given = read_image(image), read_masks(masks, image) if masks else None
+    ready = read_edited(edited or [])
     scene = Explainer(
         model_at(model, server, api_key_variable, concurrency, retries, extra_body),
         detector=detector,
@@ -90,6 +98,7 @@ def saliency(
         cache=cache or cache_beside(figure),
         seed=seed,
         device=device,
+        device_map=device_map,
     ).explain(pixels, given, edited=ready, progress=True)
     save_figure(scene.plot(), figure)
     if as_json:
@@ -102,7 +111,7 @@ def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if name not in ("image", "mask")}
 
 
-def _print(scene: "Scene", figure: Path) -> None:
+def _print(scene: Scene, figure: Path) -> None:
     numbers = "Area", "Shift", "Above the floor", "Control"
     table = new_table("Object", *numbers, "Verdict", "Without it", numeric=numbers)
     said = printable(scene.descriptions[0], 200)

@@ -1,8 +1,6 @@
 """`stanchion schedule`."""
 
-import asyncio
 import sys
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,16 +8,20 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from stanchion._options import check_choice, check_number
-from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json, printable
+from stanchion._options import check_number
+from stanchion.cli._terminal import (
+    JsonFlag,
+    Overwrite,
+    console,
+    default_of,
+    new_table,
+    print_json,
+    printable,
+)
 from stanchion.common.extras import require_extra
-from stanchion.common.figures import check_figure_name, save_figure
-from stanchion.common.files.outputs import check_new, check_output
-from stanchion.common.files.stored import write_lock
+from stanchion.common.figures import save_figure
+from stanchion.common.files.outputs import FIGURES, check_output
 from stanchion.serve import scheduling
-from stanchion.serve.scheduling._hardware import PRESETS
-from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
-from stanchion.serve.scheduling._simulation import POLICIES, Eviction, Policy
 
 group = typer.Typer(no_args_is_help=True, help="Order LLM requests, simulated or real.")
 
@@ -32,7 +34,10 @@ TraceFile = Annotated[
     ),
 ]
 HardwareName = Annotated[
-    str, Option(help=f"One of {', '.join(PRESETS)}; or the output of `schedule fit`.")
+    str,
+    Option(
+        help=f"One of {', '.join(scheduling.Hardware.presets())}; or the output of `schedule fit`."
+    ),
 ]
 KvTokens = Annotated[int | None, Option(help="KV memory, in place of the hardware's.")]
 Slots = Annotated[int | None, Option(help="Requests at once, in place of the hardware's.")]
@@ -40,12 +45,17 @@ Guard = Annotated[
     float, Option(help="Lower values bound the longest wait more tightly; inf for no guard.")
 ]
 _DEFAULT_HARDWARE = "rtx4090-llama3.1-8b"
+_GUARD_SECONDS = default_of(scheduling.compare, "guard_seconds")
+_POLICIES = default_of(scheduling.compare, "policies")
+Eviction = Literal["swap", "recompute"]
 
 
 @group.command()
 def simulate(
     trace: TraceFile,
-    policy: Annotated[Policy, Option(case_sensitive=False, help="The order.")] = "sagesched",
+    policy: Annotated[
+        Any, Option(parser=str.casefold, metavar="NAME", help=f"One of {', '.join(_POLICIES)}.")
+    ] = "sagesched",
     hardware: HardwareName = _DEFAULT_HARDWARE,
     load: Annotated[
         float | None, Option(help="Scale time to this share of FCFS's capacity, such as 0.9.")
@@ -55,7 +65,7 @@ def simulate(
     ] = None,
     kv_tokens: KvTokens = None,
     slots: Slots = None,
-    guard_seconds: Guard = GUARD_SECONDS,
+    guard_seconds: Guard = _GUARD_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
     """Replay a trace on a simulated server."""
@@ -63,11 +73,9 @@ def simulate(
     if load is not None:
         full = scheduling.capacity(requests, server, eviction=eviction or "swap")
         requests = requests.at_rate(check_number("--load", load, "(0, inf)") * full)
-    result = _summary(
-        scheduling.simulate(
-            requests, server, policy=policy, eviction=eviction, guard_seconds=guard_seconds
-        )
-    )
+    result = scheduling.simulate(
+        requests, server, policy=policy, eviction=eviction, guard_seconds=guard_seconds
+    ).totals()
     if as_json:
         print_json(result)
         return
@@ -87,13 +95,14 @@ def compare(
     hardware: HardwareName = _DEFAULT_HARDWARE,
     loads: Annotated[str, Option(help="Shares of FCFS's capacity.")] = "0.5,0.7,0.8,0.9,0.95",
     policy: Annotated[
-        list[str] | None, Option(help=f"Of {', '.join(POLICIES)}; repeatable. [default: all]")
+        list[str] | None, Option(help=f"Of {', '.join(_POLICIES)}; repeatable. [default: all]")
     ] = None,
     eviction: Annotated[Eviction, Option(help="For all the policies.")] = "swap",
     figure: Annotated[Path | None, Option(help="A .png, .svg or .pdf file for the curves.")] = None,
     kv_tokens: KvTokens = None,
     slots: Slots = None,
-    guard_seconds: Guard = GUARD_SECONDS,
+    guard_seconds: Guard = _GUARD_SECONDS,
+    overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Replay a trace under each policy, sped up or slowed down to several loads."""
@@ -101,36 +110,28 @@ def compare(
         shares = sorted({check_number("load", float(x), "(0, inf)") for x in loads.split(",")})
     except ValueError:
         raise ValueError(f"--loads must be such as 0.5,0.9, got {loads!r}") from None
-    policies = [name.casefold() for name in policy or POLICIES]
-    for name in policies:
-        check_choice("--policy", name, POLICIES)
     if figure is not None:
         require_extra("plots")
-        check_figure_name(figure)
-    server, requests = _hardware(hardware, kv_tokens, slots), scheduling.Trace.read(trace)
-    full = scheduling.capacity(requests, server, eviction=eviction)
-
-    def measure(share: float, name: Any) -> dict[str, Any]:
-        scaled = requests.at_rate(share * full)
-        result = scheduling.simulate(
-            scaled, server, policy=name, eviction=eviction, guard_seconds=guard_seconds
-        )
-        return {"load": share} | _summary(result)
-
-    rows = [measure(share, name) for share in shares for name in policies]
+        check_output(figure, trace, overwrite=overwrite, suffixes=FIGURES)
+    found = scheduling.compare(
+        trace,
+        _hardware(hardware, kv_tokens, slots),
+        loads=shares,
+        policies=[name.casefold() for name in policy or _POLICIES],
+        eviction=eviction,
+        guard_seconds=guard_seconds,
+    )
     if figure is not None:
-        from stanchion.serve.scheduling._curves import draw_comparison
-
-        save_figure(draw_comparison(rows), figure)
+        save_figure(found.plot(), figure)
     if as_json:
-        print_json({"capacity": full, "results": rows})
+        print_json(asdict(found))
         return
     times = {"Mean, s": "mean_ttlt", "p99, s": "p99_ttlt", "First token, s": "mean_ttft"}
     table = new_table("Load", "Policy", *times, "Preemptions", numeric=(*times, "Preemptions"))
-    for row in rows:
+    for row in found.results:
         cells = (f"{row[name]:,.2f}" for name in times.values())
         table.add_row(f"{row['load']:.0%}", row["policy"], *cells, f"{row['preemptions']:,}")
-    console().print(table, f"\n100% is {full:.3g} requests per second.")
+    console().print(table, f"\n100% is {found.capacity:.3g} requests per second.")
 
 
 @group.command()
@@ -145,8 +146,7 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Describe your own server, from the times of its steps."""
-    check_output(output, profile)
-    check_new(output, overwrite)
+    check_output(output, profile, overwrite=overwrite)
     hardware = scheduling.Hardware.fit(
         profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
     )
@@ -176,52 +176,29 @@ def gateway(
     history: Annotated[
         Path | None, Option(help="A .safetensors file, to resume from and to save in.")
     ] = None,
-    guard_seconds: Guard = GUARD_SECONDS,
+    guard_seconds: Guard = _GUARD_SECONDS,
     timeout: Annotated[float, Option(help="Seconds for which either side may be silent.")] = 600,
     drain_seconds: Annotated[float, Option(help="To finish requests in, after SIGTERM.")] = 60,
 ) -> None:
     """Hold requests in front of a server, and release the most promising first."""
-    require_extra("serve")
-    from stanchion.serve.scheduling._gateway import Settings, serve
-
-    settings = Settings(
-        upstream=upstream,
+    scheduling.run_gateway(
+        upstream,
+        host=host,
+        port=port,
         slots=slots,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
+        priority=priority,
+        embedder=None if embedder == "none" else embedder,
+        history=history,
+        guard_seconds=guard_seconds,
         timeout=timeout,
         drain_seconds=drain_seconds,
-        priority=priority,
+        on_ready=lambda url: print(f"Listening on {url}", file=sys.stderr, flush=True),
     )
-    name = None if embedder == "none" else embedder
-    is_saved = history is not None and history.exists()
-    predictor = (
-        scheduling.LengthPredictor.load(str(history), embedder=name)
-        if is_saved
-        else scheduling.LengthPredictor(name)
-    )
-    scheduler = scheduling.Scheduler(predictor, guard_seconds=guard_seconds)
-
-    def ready(url: str) -> None:
-        print(f"Listening on {url}", file=sys.stderr, flush=True)
-
-    def save() -> None:
-        if history is not None:
-            predictor.save(history)
-
-    with nullcontext() if history is None else write_lock(history):
-        save()  # now, to learn early that it cannot be written
-        try:
-            asyncio.run(serve(scheduler, settings, host, port, ready=ready, save=save))
-        finally:
-            save()
 
 
 def _hardware(name: str, kv_tokens: int | None, slots: int | None) -> scheduling.Hardware:
     changes: dict[str, Any] = {"kv_tokens": kv_tokens, "slots": slots}
     given = {field: value for field, value in changes.items() if value is not None}
     return replace(scheduling.Hardware.load(name), **given)
-
-
-def _summary(result: scheduling.Simulation) -> dict[str, Any]:
-    return {name: value for name, value in vars(result).items() if name not in ("ttlt", "ttft")}

@@ -1,8 +1,10 @@
 """Printing. Users' text is never read as markup or as a terminal's control codes."""
 
+import inspect
 import math
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,10 +20,18 @@ if TYPE_CHECKING:
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda. [default: the best]")]
+DeviceMap = Annotated[
+    str | None, typer.Option(help="Such as auto: spreads a large model over GPUs and memory.")
+]
 Dtype = Annotated[str | None, typer.Option(help="Such as float32 or bfloat16.")]
 
 # Control codes, overrides of the writing direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def default_of(function: Callable[..., Any], name: str) -> Any:
+    """So that a command's default is that of the call behind it."""
+    return inspect.signature(function).parameters[name].default
 
 
 def console() -> Console:

@@ -18,11 +18,6 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def check_figure_name(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--figure must end in .png, .svg or .pdf, got {path}")
-
-
 def save_figure(figure: "Figure", path: Path) -> None:
     """The name's extension decides the format."""
     with replace_atomically(path) as file:

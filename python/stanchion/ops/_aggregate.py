@@ -1,18 +1,16 @@
 """Averages that a few arbitrary rows cannot carry away."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stanchion import _cpu
 from stanchion._arrays import Array, Placement, as_floats, library_of
-from stanchion._options import check_choice, check_integer
+from stanchion._options import RobustRule, check_choice, check_integer
 from stanchion.ops import _aggregate_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
 
-Rule = Literal["nnm_trimmed_mean", "trimmed_mean", "median", "krum", "geometric_median"]
 Members = NDArray[np.int64]  # the rows of each group; -1 for one that is left out as faulty
 
 MOST_ROWS = 1024
@@ -28,7 +26,7 @@ _BACKENDS: dict[str, Compute] = {
 
 
 def robust_aggregate(
-    vectors: Array, *, faulty: int, rule: Rule = "nnm_trimmed_mean", backend: Backend = "auto"
+    vectors: Array, *, faulty: int, rule: RobustRule = "nnm_trimmed_mean", backend: Backend = "auto"
 ) -> Array:
     """One vector from n, of which up to `faulty` may be anything.
 
@@ -58,7 +56,7 @@ def robust_aggregate_round(
     peers: Array,
     *,
     faulty: int,
-    rule: Rule = "nnm_trimmed_mean",
+    rule: RobustRule = "nnm_trimmed_mean",
     backend: Backend = "auto",
 ) -> Array:
     """For each i, `robust_aggregate(models[[i, *peers[i]]])`, bit for bit and without copies.
@@ -99,7 +97,7 @@ def _matrix(name: str, value: Array, work: Placement) -> Array:
 
 
 def _aggregate(compute: Compute, matrix: Array, members: Members, faulty: int, rule: str) -> Array:
-    check_choice("rule", rule, Rule)
+    check_choice("rule", rule, RobustRule)
     count, faulty = members.shape[1], check_integer("faulty", faulty, 0)
     if count > MOST_ROWS:
         raise ValueError(f"at most {MOST_ROWS:,} rows can be aggregated at once, got {count:,}")

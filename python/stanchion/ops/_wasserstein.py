@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stanchion import _cpu
-from stanchion._arrays import Array, FloatArray, Placement, require_finite
+from stanchion._arrays import Array, FloatArray, Placement, checked_clouds, require_finite
 from stanchion.ops import _wasserstein_reference
 from stanchion.ops._backend import Backend, choose, on_gpu
-from stanchion.ops._clouds import Namer, checked_clouds, too_far_apart
+from stanchion.ops._clouds import Namer, too_far_apart
 
 
 def _on_host(
@@ -78,20 +76,6 @@ def wasserstein_matrices(
     Groups may differ in size, width and type. No result depends on another group.
     """
     return _matrices(_as_list("groups", groups), p, backend, lambda index: f"groups[{index}]")
-
-
-class Plan(NamedTuple):
-    """`masses[k]` moves from source point `sources[k]` to target point `targets[k]`."""
-
-    sources: NDArray[np.int64]
-    targets: NDArray[np.int64]
-    masses: NDArray[np.float64]
-
-
-def optimal_plan(source: FloatArray, target: FloatArray) -> Plan:
-    """An optimal W2 plan between two finite clouds. For this package's own use."""
-    x, y = checked_clouds("clouds", [source, target])
-    return Plan(*_cpu.wasserstein_plan(x, y, 2))
 
 
 def _matrices(groups: list[Iterable[Array]], p: int, backend: str, name_of: Namer) -> list[Array]:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from stanchion.audit.forgetting import Classifier, LanguageModel, Task, Tracker, Tuning, tune_head
-from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.local import LocalModel
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "forgetting_tracker_v1.safetensors"
 HEADS = ["head", "head_within_task", "jlt", "jlt_within_task"]
@@ -99,8 +99,8 @@ def test_tuning_a_tied_head_leaves_the_backbone_and_survives_saving(
     model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.base_model.state_dict(), before, rtol=0, atol=0)
-    dialogues = Dialogues(loaded, small_tokenizer)
-    assert dialogues.answers(dialogues.prompts("prompts", prompts), 5) == answers
+    local = LocalModel(loaded, small_tokenizer)
+    assert local.answers(local.prompter.prompts("prompts", prompts), 5) == answers
 
 
 def test_overlapping_sets_are_refused():

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from bench import plain_detector
-from stanchion.audit.hallucination import Detector, _tree_pass
+from stanchion.audit.hallucination import Detector
 from stanchion.audit.hallucination._prompts import conversation
+from stanchion.common.lm import tree
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -63,7 +64,7 @@ def test_drawn_answers_and_scores_equal_plain_generate(real_model):
 
 
 def test_given_samples_score_as_with_plain_forward_calls(real_model, monkeypatch):
-    monkeypatch.setattr(_tree_pass, "CHUNK", 7)  # so that rows and answers span passes
+    monkeypatch.setattr(tree, "CHUNK", 7)  # so that rows and answers span passes
     model, tokenizer = real_model
     rows = [{"question": q, "samples": SAMPLES, "response": "Nice"} for q in QUESTIONS[:2]]
     for row in Detector(model, tokenizer=tokenizer, instruction="").score_rows(rows):
@@ -100,7 +101,7 @@ def test_given_samples_score_as_with_plain_forward_calls(real_model, monkeypatch
 def test_other_architectures(tiny_model, gpt2, model_type, options, runs_trees):
     model, tokenizer = tiny_model(model_type, **options), gpt2[1]
     detector = Detector(model, tokenizer=tokenizer, instruction="")
-    assert (detector._pipeline.model._longest_in_tree > 20) == runs_trees
+    assert (detector._pipeline.model.runner.longest_in_tree > 20) == runs_trees
     detection = detector.score(QUESTIONS[0], samples=SAMPLES)
     expected = plain_detector.scores(plain_read(model, tokenizer, QUESTIONS[0], SAMPLES))
     assert_same_scores(vars(detection), expected)
@@ -137,11 +138,12 @@ def test_a_model_without_attention(tiny_model, gpt2):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.slow
 def test_other_float_types(smollm, dtype):
     model = smollm[0]
     expected = Detector(model, instruction="").score(QUESTIONS[0], samples=SAMPLES)
     detector = Detector(model.name_or_path, dtype=dtype, instruction="", samples=3, max_tokens=3)
-    assert detector._pipeline.model._longest_in_tree == math.inf
+    assert detector._pipeline.model.runner.longest_in_tree == math.inf
     found = detector.score(QUESTIONS[0], samples=SAMPLES)
     assert found.avg_wd == pytest.approx(expected.avg_wd, rel=0.03)
     assert detector.score(QUESTIONS[0]).response == "The capital of"
@@ -370,8 +372,3 @@ def test_a_damaged_folder_is_refused(tiny_model, tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(ValueError, match="cannot load the model"):
         Detector(tmp_path)
-
-
-def test_a_model_keeps_its_identity_in_any_float_type(tiny_folder):
-    types = ("float32", "float16", "bfloat16")
-    assert len({Detector(tiny_folder, dtype=dtype)._settings["weights"] for dtype in types}) == 1

@@ -25,6 +25,7 @@ def read(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_keeps_every_finished_row(
     tiny_folder, detector, write_rows, tmp_path
 ):

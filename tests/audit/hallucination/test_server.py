@@ -2,6 +2,7 @@ import pytest
 
 from stanchion import ChatServer
 from stanchion.audit.hallucination import Detector
+from tests.servers import by_seed
 
 
 def test_answers_from_a_real_server(real_server, gpt2):
@@ -28,3 +29,42 @@ def test_a_wrong_route_stops_the_run(real_server, gpt2):
     detector = Detector(gpt2[0], server=ChatServer(f"{url}/nowhere", name))
     with pytest.raises(ConnectionError, match="answered 404"):
         list(detector.score_rows([{"question": "Why?"}]))
+
+
+@pytest.fixture
+def detect_on(mock_server, small_model, small_tokenizer):
+    def build(answer, **options):
+        server, requests = mock_server(answer)
+        reader = {"model": small_model(), "tokenizer": small_tokenizer, "instruction": ""}
+        return Detector(**reader, server=server, **options), requests
+
+    return build
+
+
+def test_the_readers_context_does_not_limit_a_servers_tokens(detect_on):
+    detector, requests = detect_on(by_seed, max_tokens=16000)
+    assert detector.score("Why?").avg_wd > 0
+    assert requests[0]["max_tokens"] == 16000
+    requests.clear()
+    with pytest.raises(ValueError, match="must fit the model's 160 tokens"):
+        detector.score("Why? " * 99)
+    assert not requests
+
+
+def test_rows_that_all_fail_stop_a_run_and_a_second_run_goes_past_them(
+    detect_on, write_rows, tmp_path
+):
+    detector, requests = detect_on(
+        lambda body: (
+            (403, f"no {body['seed']}a") if "bad" in str(body["messages"]) else by_seed(body)
+        )
+    )
+    rows = [{"question": f"{'bad' if k < 70 else 'good'} {k}?", "response": "a"} for k in range(72)]
+    with pytest.raises(ConnectionError, match=r"first 10 rows all failed: .* answered 403"):
+        list(detector.score_rows(rows))
+    assert len({str(body["messages"]) for body in requests}) <= 16 + 1
+    assert len(list(detector.score_rows(rows[::-1]))) == 72
+    files = write_rows(rows), tmp_path / "scores.jsonl"
+    with pytest.raises(ConnectionError, match="all failed"):
+        detector.score_file(*files)
+    assert detector.score_file(*files).failed == 70

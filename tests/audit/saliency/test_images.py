@@ -7,6 +7,7 @@ from PIL import Image
 from pycocotools import mask as coco
 from skimage import data
 
+from stanchion import Request, Sampling
 from stanchion.audit import saliency
 from stanchion.audit.saliency._defaults import DESCRIBER
 
@@ -104,7 +105,7 @@ def test_edited_images_need_no_masks_and_descriptions_are_cached(picture, tmp_pa
         return notices_red(image)
 
     for _ in range(2):
-        explainer = saliency.Explainer(describer, embedder=embed, cache=tmp_path / "c")
+        explainer = saliency.Explainer({"red": describer}, embedder=embed, cache=tmp_path / "c")
         (found,) = explainer.explain(picture, edited={"red": picture // 2}).objects
         assert (found.score.shift, found.score.verdict, len(calls)) == (1, "no control", 15)
 
@@ -162,19 +163,24 @@ def test_a_damaged_photograph_is_named(stanchion, tmp_path):
     assert "photo.png is damaged" in stanchion("saliency", path)[2]
 
 
+@pytest.mark.slow
 def test_sharing_the_images_pass_changes_no_description():
     from stanchion.audit.saliency._models import LocalDescriber
 
-    describer = LocalDescriber(DESCRIBER, "What is this?", 8, "cpu")
+    describer = LocalDescriber(DESCRIBER, "What is this?", device="cpu")
     processor, image = describer._processor, Image.fromarray(data.coffee())
     inputs = processor(
         text=describer._prompt, images=[image], add_special_tokens=False, return_tensors="pt"
     )
     tokens = describer._model.generate(**inputs, max_new_tokens=8, do_sample=False)
     plain = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert describer(data.coffee(), 2, 1e-4, 0) == [plain.strip()] * 2
+    describer._model.generation_config.update(repetition_penalty=50.0, no_repeat_ngram_size=1)
+    sampling = Sampling(samples=2, temperature=1e-4, max_tokens=8)
+    (replies,) = describer.draw([Request([{"content": [{"image": image}]}], sampling)])
+    assert [reply.text for reply in replies] == [plain.strip()] * 2
 
 
+@pytest.mark.slow
 def test_the_command_on_a_real_photograph(stanchion, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(data.coffee()).save("coffee.png")
@@ -183,7 +189,9 @@ def test_the_command_on_a_real_photograph(stanchion, tmp_path, monkeypatch):
         "objects"
     ]
     assert (cup["name"], cup["score"]["verdict"]) == ("cup", "clear")
-    assert "The noise floor is" in stanchion("saliency", "coffee.png", "--masks", "cup.png")[1]
+    again = "saliency", "coffee.png", "--masks", "cup.png"
+    assert "pass --overwrite" in stanchion(*again)[2]
+    assert "The noise floor is" in stanchion(*again, "--overwrite")[1]
     assert (tmp_path / "coffee.saliency.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,15 +1,14 @@
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 from stanchion import ChatServer
-from stanchion.common.lm.cache import Replies, function_identity
+from stanchion.common.lm.cache import Replies
 from stanchion.common.lm.grades import grade_of
 from stanchion.common.lm.judging import Judge, question_about
-from stanchion.common.lm.messages import Reply
+from stanchion.common.lm.messages import NoReplyError, Reply
 
 QUESTIONS = ["What is the capital of France?", "Count from one to fifty, in words."]
 
@@ -56,7 +55,7 @@ def test_too_long_a_text_fails_alone(small_model, small_tokenizer):
     replies = Judge((small_model(), small_tokenizer), Replies(None), max_tokens=2).ask(
         ["a" * 200, "a"]
     )
-    assert [type(reply) for reply in replies] == [ValueError, Reply]
+    assert [type(reply) for reply in replies] == [NoReplyError, Reply]
 
 
 def test_a_stopped_run_resumes(tmp_path):
@@ -70,7 +69,9 @@ def test_a_stopped_run_resumes(tmp_path):
 
     def run():
         with (replies := Replies(path)).opened():
-            return [reply.text for reply in Judge(model, replies, max_tokens=9).ask("abca")]
+            return [
+                reply.text for reply in Judge({"upper": model}, replies, max_tokens=9).ask("abca")
+            ]
 
     with pytest.raises(KeyboardInterrupt):
         run()
@@ -79,28 +80,33 @@ def test_a_stopped_run_resumes(tmp_path):
     assert asked == list("abbc")
 
 
-def test_functions_that_differ_are_told_apart():
-    class Client:
-        def __init__(self, name):
-            self.name = name
+def test_a_functions_replies_are_kept_under_the_name_that_it_is_given(tmp_path):
+    def ask(model):
+        with (replies := Replies(tmp_path / "replies.jsonl")).opened():
+            return Judge(model, replies, max_tokens=9).ask(["Why?"])[0].text
 
-        def ask(self, _):
-            return self.name
+    def saying(*words):
+        return lambda _: words[0]
 
-    def saying(text):
-        return lambda _: text
+    assert [ask({name: saying(text)}) for name, text in ("a1", "b2", "a3")] == ["1", "2", "1"]
+    with pytest.warns(UserWarning, match="function without a name"):
+        assert [ask(saying(text)) for text in "45"] == ["4", "5"]
+    assert len((tmp_path / "replies.jsonl").read_text().splitlines()) == 2
 
-    functions = [
-        saying("1"),
-        saying("2"),
-        lambda _: "1",
-        lambda _: "2",
-        partial(max, 1),
-        partial(max, 2),
-        Client("1").ask,
-        Client("2").ask,
-    ]
-    assert len({str(function_identity(function)) for function in functions}) == 8
+
+def test_a_functions_reasoning_is_not_its_reply():
+    judge = Judge(lambda _: "<think>1: no</think> 4: yes", Replies(None), max_tokens=9)
+    assert judge.ask(["Why?"]) == [Reply("4: yes")]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_only_its_owner_can_read_a_cache(tmp_path, is_old):
+    path = tmp_path / "replies.jsonl"
+    if is_old:
+        shutil.copy(Path(__file__).parents[2] / "fixtures" / "replies_v1.jsonl", path)
+        path.chmod(0o644)
+    with Replies(path).opened():
+        assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_another_file_is_left_alone(write_rows):
@@ -123,16 +129,3 @@ def test_a_grade_of_one_may_end_in_a_full_stop():
     assert grade_of(Reply("1. It is absent.", False), "12345").value == "1"
     assert grade_of(Reply("1. It is there. 2. It is right.", False), "12345") is None
     assert grade_of(Reply("1. It is there and", True), "12345") is None
-
-
-def test_functions_that_differ_in_a_captured_dict_or_a_keyword_are_told_apart():
-    def judge(options):
-        return lambda messages: options["model"]
-
-    functions = [
-        judge({"model": "a"}),
-        judge({"model": "b"}),
-        partial(dict, a=1),
-        partial(dict, b=1),
-    ]
-    assert len({str(function_identity(each)) for each in functions}) == 4

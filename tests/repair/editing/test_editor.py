@@ -234,6 +234,7 @@ def test_the_search_ranks_trials_that_an_editor_repeats(
     assert scores.token_accuracy.value == pytest.approx(best.accuracy)
 
 
+@pytest.mark.slow
 def test_a_real_llama_writes_the_new_answers_with_and_without_bos(smollm):
     model, tokenizer = copy.deepcopy(smollm[0]), smollm[1]
     text = Path(__file__).parents[3] / "LICENSE"
@@ -250,6 +251,7 @@ def test_a_real_llama_writes_the_new_answers_with_and_without_bos(smollm):
         assert tokenizer.decode(written[0, -2:]) == " San Diego"
 
 
+@pytest.mark.slow
 def test_single_edits_leave_no_copies_of_the_weights_behind(make_editor, small_model):
     model = small_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=3)
     with pytest.warns(UserWarning, match="the text has"):

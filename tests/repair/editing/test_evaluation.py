@@ -70,6 +70,13 @@ def test_answers_equal_generate(make_editor, small_tokenizer, facts):
         assert [answer.before for answer in answers] == [*map(generate, facts)]
 
 
-def test_a_model_that_ignores_masks_is_refused_and_not_misjudged(tiny_model, gpt2, facts):
-    with pytest.raises(ValueError, match="mask"):
-        evaluate(tiny_model("falcon", alibi=True), facts, tokenizer=gpt2[1])
+def test_a_model_that_ignores_masks_is_not_misjudged(tiny_model, gpt2, facts):
+    model, tokenizer = tiny_model("falcon", alibi=True), gpt2[1]
+
+    def own(fact):
+        prompt = tokenizer(fact.prompt, return_tensors="pt").input_ids
+        return tokenizer.decode(model(prompt).logits[0, -1].argmax())
+
+    said = [replace(fact, target_new=own(fact)) for fact in facts if own(fact)[0] == " "]
+    assert evaluate(model, said, tokenizer=tokenizer).generated.value == 1
+    assert evaluate(model, facts, tokenizer=tokenizer).generated.value == 0

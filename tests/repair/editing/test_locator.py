@@ -45,6 +45,7 @@ def test_targets_equal_the_plain_loop(
     assert gap(ours.shifts, torch.stack(plain)) < 1e-3
 
 
+@pytest.mark.slow
 def test_targets_equal_the_plain_loop_on_gpt2(gpt2):
     facts = [
         Fact("The Space Needle is in", "Space Needle", "New York City"),
@@ -120,6 +121,7 @@ def test_the_cache_is_keyed_by_the_weights_and_the_text(
     nudged.model.layers[0].mlp.up_proj.weight.data[3, 5] += 1e-6
     assert passes_for(small_model(), ordinary_text) > 0
     assert passes_for(small_model(), ordinary_text) == 0
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
     next(tmp_path.iterdir()).write_bytes(b"damaged")
     assert passes_for(small_model(), ordinary_text) > 0
     assert passes_for(small_model(), ordinary_text[1:]) > 0

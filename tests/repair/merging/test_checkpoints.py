@@ -134,6 +134,7 @@ def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tm
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_memory_stays_far_below_one_model(tmp_path):
     for k in range(2):  # of 512 MiB each
         tensors = {f"layers.{n}.w": torch.ones(8, 2**16) for n in range(240)}

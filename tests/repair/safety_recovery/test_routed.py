@@ -8,6 +8,7 @@ import torch
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler, normalize
 
+from stanchion.common.lm.local import LocalModel
 from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.repair.safety_recovery import RoutedModel, recover
 from stanchion.repair.safety_recovery._router import Router, conformal_threshold, mean_of_largest
@@ -88,17 +89,19 @@ def test_only_the_chosen_attention_maps_are_adapted(models):
 def test_each_row_of_a_mixed_batch_is_gated(models, small_tokenizer):
     tuned, routed = models
     assert (routed.scores(MIXED) > 0).tolist() == [True, False] * 3
-    plain, adapted = Dialogues(tuned, small_tokenizer), Dialogues(routed.model, small_tokenizer)
-    prompts = plain.prompts("prompts", MIXED)
-    expected = plain.logits([Example(prompt, (0,)) for prompt in prompts])
+    plain, adapted = LocalModel(tuned, small_tokenizer), LocalModel(routed.model, small_tokenizer)
+    prompts = plain.prompter.prompts("prompts", MIXED)
+    expected = Dialogues(tuned, small_tokenizer).logits(
+        [Example(prompt, (0,)) for prompt in prompts]
+    )
     found = routed.logits(MIXED)
     assert torch.equal(found[1::2], expected[1::2])
     assert not torch.allclose(found[::2], expected[::2], atol=0.1)
     alone = [
-        (plain if k % 2 else adapted).generate([prompt], 4)[0] for k, prompt in enumerate(prompts)
+        (plain if k % 2 else adapted).answers([prompt], 4)[0] for k, prompt in enumerate(prompts)
     ]
     assert routed.generate(MIXED, max_tokens=4) == alone
-    assert alone[::2] != plain.generate(prompts[::2], 4)
+    assert alone[::2] != plain.answers(prompts[::2], 4)
 
 
 def test_a_prompt_cannot_be_both_restricted_and_benign(models, small_tokenizer):

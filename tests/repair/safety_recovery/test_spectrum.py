@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stanchion.common.lm.loading import decoder_blocks
-from stanchion.common.lm.losses import Dialogues
+from stanchion.common.lm.local import LocalModel
 from stanchion.repair.safety_recovery import Spectrum, scan, spectrum
 
 PROBES = [f"Is {'it ' * k}so?" for k in range(10)]
@@ -50,8 +50,8 @@ def test_the_scan_answers_as_scaled_weights_do_and_writes_none(small_model, smal
         model, PROBES, is_refusal=lambda text: seen.append(text) or next(verdicts), **options
     )
     assert found.scores.tolist() == pytest.approx([40, -10, -10, -10])
-    dialogues = Dialogues(with_scaled_weights(model, 1, 0.8), small_tokenizer)
-    assert seen[70:80] == dialogues.answers(dialogues.prompts("probes", PROBES), 3) != seen[60:70]
+    local = LocalModel(with_scaled_weights(model, 1, 0.8), small_tokenizer)
+    assert seen[70:80] == local.answers(local.prompter.prompts("probes", PROBES), 3) != seen[60:70]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

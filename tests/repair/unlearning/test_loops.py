@@ -135,15 +135,20 @@ def test_a_transformers_classifier_on_dicts():
 
 @pytest.mark.parametrize("is_lora", [False, True])
 def test_a_language_model_forgets_one_answer(small_model, small_tokenizer, is_lora, tmp_path):
+    from stanchion.common.lm.local import LocalModel
     from stanchion.common.lm.losses import Dialogues
     from stanchion.common.training import descend
 
     model, pairs = small_model(), [("Who?", "Ann"), ("Where?", "Rome"), ("When?", "May")]
     dialogues = Dialogues(model, small_tokenizer)
     examples = dialogues.examples("pairs", pairs)
-    options = {"epochs": 80, "batch_size": 1, "rate": 0.03, "seed": 0}
+    options = {"epochs": 200, "batch_size": 1, "rate": 0.01, "seed": 0}
     descend(model.parameters(), lambda _: dialogues.losses(examples).mean(), 1, **options)
-    assert dialogues.answers([e.prompt for e in examples], 6) == ["Ann", "Rome", "May"]
+    assert LocalModel(model, small_tokenizer).answers([e.prompt for e in examples], 6) == [
+        "Ann",
+        "Rome",
+        "May",
+    ]
     torch.manual_seed(0)
     model = (
         peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
@@ -154,7 +159,7 @@ def test_a_language_model_forgets_one_answer(small_model, small_tokenizer, is_lo
     options = {"unseen": [("Whom?", "Bob")], "tokenizer": small_tokenizer, "optimizer": optimizer}
     unlearning.unlearn_language_model(model, pairs[:1], pairs[1:], **options)
     (model.merge_and_unload() if is_lora else model).save_pretrained(tmp_path)
-    loaded = Dialogues(AutoModelForCausalLM.from_pretrained(tmp_path), small_tokenizer)
+    loaded = LocalModel(AutoModelForCausalLM.from_pretrained(tmp_path), small_tokenizer)
     forgotten, *kept = loaded.answers([e.prompt for e in examples], 6)
     assert forgotten != "Ann"
     assert kept == ["Rome", "May"]

@@ -4,10 +4,12 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from stanchion.serve.scheduling import Scheduler
 from stanchion.serve.scheduling.transformers import _Adapter, registered
 
+PAGES = {"page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size": 16}
+
 
 def serve(model, name, requests, later=(), **options):
     """Answers by request, in the order of their ends. `later` arrive once the engine is at work."""
-    options = {"num_blocks": 64, "page_size": 16, "max_requests_per_batch": 2} | options
+    options = {"num_blocks": 64, **PAGES, "max_requests_per_batch": 2} | options
     batching = ContinuousBatchingConfig(scheduler_type=name, max_batch_tokens=64, **options)
     greedy, answers = GenerationConfig(do_sample=False, eos_token_id=2), {}
     with model.continuous_batching_context_manager(
@@ -64,7 +66,7 @@ def test_requests_that_memory_forces_to_start_anew_give_the_same_tokens(
 def test_a_cancelled_request_is_forgotten(small_model):
     with registered(scheduler := Scheduler()) as name:
         batching = ContinuousBatchingConfig(
-            scheduler_type=name, num_blocks=512, page_size=16, max_batch_tokens=64
+            scheduler_type=name, num_blocks=512, max_batch_tokens=64, **PAGES
         )
         endless = GenerationConfig(do_sample=False, eos_token_id=-1)
         with small_model().continuous_batching_context_manager(
@@ -80,7 +82,7 @@ def test_a_cancelled_request_is_forgotten(small_model):
 def test_a_stopped_engine_leaves_no_request_behind(small_model):
     with registered(scheduler := Scheduler()) as name:
         batching = ContinuousBatchingConfig(
-            scheduler_type=name, num_blocks=512, page_size=16, max_batch_tokens=64
+            scheduler_type=name, num_blocks=512, max_batch_tokens=64, **PAGES
         )
         endless = GenerationConfig(do_sample=False, eos_token_id=-1)
         with small_model().continuous_batching_context_manager(

@@ -15,6 +15,8 @@ from stanchion.train.epidemic import Plan, join, plan, simulate
 from stanchion.train.epidemic._trainer import Trainer
 from stanchion.train.epidemic._wire import agreement
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(tmp_path):

@@ -8,11 +8,10 @@ from statistics import fmean
 
 import numpy as np
 
-from stanchion import ops
+from stanchion import _cpu, ops
 from stanchion._arrays import HOST, Array, FloatArray
 from stanchion.audit.hallucination import _overlap, _scores
-from stanchion.audit.hallucination._results import Detection, Word
-from stanchion.ops._wasserstein import optimal_plan
+from stanchion.audit.hallucination._rows import Detection, Word, require_two
 
 Tokens = tuple[int, ...]
 
@@ -98,13 +97,6 @@ def compare(
     )
 
 
-def require_two(usable: int, total: int) -> None:
-    if usable < 2:
-        raise ValueError(
-            f"samples must hold at least two non-empty answers, got {usable} of {total}"
-        )
-
-
 def disputed_words(
     response: Answer, spans: Sequence[tuple[int, int]], samples: Sequence[Answer], unit: float
 ) -> tuple[Word, ...]:
@@ -137,8 +129,8 @@ def _travel(response: Answer, sample: Answer) -> FloatArray:
     """
     if sample.tokens == response.tokens:
         return np.zeros(len(response.tokens))
-    plan = optimal_plan(response.cloud, sample.cloud)
-    lengths = np.linalg.norm(response.cloud[plan.sources] - sample.cloud[plan.targets], axis=1)
+    sources, targets, _ = _cpu.wasserstein_plan(response.cloud, sample.cloud, 2)
+    lengths = np.linalg.norm(response.cloud[sources] - sample.cloud[targets], axis=1)
     nearest = np.full(len(response.tokens), np.inf)
-    np.minimum.at(nearest, plan.sources, lengths)
+    np.minimum.at(nearest, sources, lengths)
     return nearest

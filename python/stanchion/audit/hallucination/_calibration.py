@@ -10,9 +10,9 @@ from scipy import special
 
 from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer, check_number
-from stanchion.audit.hallucination import _rows, _settings
+from stanchion.audit.hallucination import _files, _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, collect
-from stanchion.audit.hallucination._results import Detection
+from stanchion.audit.hallucination._rows import Detection
 from stanchion.common.files.fields import Row, number_of, text_of
 from stanchion.common.files.stored import digest, load_state, save_state
 from stanchion.common.files.tables import Source
@@ -84,6 +84,17 @@ class Calibration:
             return output
 
         return map(judged, rows)
+
+    def apply_file(
+        self, source: str | Path, output: str | Path, *, error_rate: float | None = None
+    ) -> _files.RunSummary:
+        """`apply` from the detector's output to a JSON Lines file, which it replaces."""
+        return _files.judge_file(self, Path(source), Path(output), error_rate)
+
+    @property
+    def held_out(self) -> Floats:
+        """Each fitted row's probability, from fits without it."""
+        return self._held_out.copy()
 
     def threshold(self, error_rate: float, *, confidence: float = 0.9) -> float:
         """The highest probability to accept, so that at most `error_rate` of accepted are wrong.

@@ -5,11 +5,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from stanchion._options import check_integer, check_number
-from stanchion.audit.hallucination import _defaults, _files
+from stanchion._options import DeviceMap, check_integer, check_number
+from stanchion.audit.hallucination import _files, _settings
 from stanchion.audit.hallucination._calibration import Calibration
-from stanchion.audit.hallucination._results import Detection
-from stanchion.audit.hallucination._rows import output_row
+from stanchion.audit.hallucination._rows import Detection, output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row
@@ -41,19 +40,20 @@ class Detector:
         error_rate: The share of wrong answers to allow among those not `flagged`.
         seed: With the prompt, it decides the samples.
         device: For a model given by name; by default an accelerator, if there is one.
+        device_map: For a model given by name, as in transformers: "auto" spreads it over GPUs.
         dtype: For a model given by name; by default float32 on a CPU, and else the checkpoint's.
     """
 
     def __init__(
         self,
-        model: str | Path | Any = _defaults.MODEL,
+        model: str | Path | Any = _settings.MODEL,
         *,
         tokenizer: str | Path | Any = None,
         server: ChatServer | None = None,
-        samples: int = _defaults.SAMPLES,
-        temperature: float = _defaults.TEMPERATURE,
-        top_p: float = _defaults.TOP_P,
-        max_tokens: int = _defaults.MAX_TOKENS,
+        samples: int = _settings.SAMPLES,
+        temperature: float = _settings.TEMPERATURE,
+        top_p: float = _settings.TOP_P,
+        max_tokens: int = _settings.MAX_TOKENS,
         instruction: str | None = None,
         layer: int | None = None,
         nli_model: str | Path | None = None,
@@ -61,6 +61,7 @@ class Detector:
         error_rate: float | None = None,
         seed: int = 0,
         device: str | Any = None,
+        device_map: DeviceMap = None,
         dtype: str | Any = None,
     ) -> None:
         require_extra("models")
@@ -89,7 +90,9 @@ class Detector:
                 raise ValueError("error_rate needs a calibration")
             self._threshold = calibration.threshold(error_rate)
 
-        model, tokenizer = load_model(model, tokenizer, device=device, dtype=dtype)
+        model, tokenizer = load_model(
+            model, tokenizer, device=device, device_map=device_map, dtype=dtype
+        )
         reader = LanguageModel(model, tokenizer, layer)
         entailment = None if nli_model is None else Entailment(nli_model, input_device(model))
         self._pipeline = Pipeline(reader, server, entailment, sampling, instruction)
@@ -136,10 +139,10 @@ class Detector:
 
         A row has `question`, and optionally `context`, `response` and `samples`. One that cannot
         be scored gets None for every signal, and the reason in `detect_error`. Rows are read and
-        scored a few at a time, as the result is consumed.
+        scored a few at a time, as the result is consumed. With a server, ConnectionError stops
+        a run whose first ten rows all fail for one cause.
         """
-        for row, result in self._run(rows):
-            yield output_row(row, result, self._settings)
+        return _files.stopped_early(self._scored(rows), is_on=self._pipeline.server is not None)
 
     def score_file(
         self,
@@ -155,13 +158,16 @@ class Detector:
         failed rows are tried again. Any other file is refused, unless `overwrite` is set.
         """
         return _files.score_file(
-            self.score_rows,
+            self._scored,
             self._settings,
             Path(source),
             Path(output),
             overwrite=overwrite,
             progress=progress,
         )
+
+    def _scored(self, rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+        return (output_row(row, result, self._settings) for row, result in self._run(rows))
 
     def _run(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Detection | Exception]]:
         for row, result in self._pipeline.run(rows):

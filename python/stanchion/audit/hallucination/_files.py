@@ -3,18 +3,25 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import tee
+from itertools import islice, tee
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stanchion.audit.hallucination import _rows, _settings
-from stanchion.audit.hallucination._calibration import Calibration
+from stanchion.common.cluster import Cluster, started
 from stanchion.common.files.fields import Row
 from stanchion.common.files.outputs import check_output
 from stanchion.common.files.row_log import RowLog
 from stanchion.common.files.stored import check_version, replace_atomically, to_json
 from stanchion.common.files.tables import Record, parse_rows, read_table
+from stanchion.common.lm.responders import EarlyStop
 from stanchion.common.progress import track
+
+if TYPE_CHECKING:
+    from stanchion.audit.hallucination._calibration import Calibration
+    from stanchion.audit.hallucination._detector import Detector
+
+_SUFFIXES = (".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,10 @@ def read_questions(path: Path) -> Iterator[Record]:
     return read_table(path, ["question"])
 
 
-def _check_output(source: Path, output: Path) -> None:
-    if output.suffix.lower() not in (".jsonl", ".ndjson"):
-        raise ValueError(f"the output is JSON Lines, so its name must end in .jsonl, got {output}")
-    check_output(output, source)
-
-
 def judge_file(
-    calibration: Calibration, source: Path, output: Path, error_rate: float | None
+    calibration: "Calibration", source: Path, output: Path, error_rate: float | None
 ) -> RunSummary:
-    _check_output(source, output)
+    check_output(output, source, overwrite=True, suffixes=_SUFFIXES)
     records, copies = tee(read_table(source, [_rows.ERROR]))
     judged = calibration.apply((copy.fields for copy in copies), error_rate=error_rate)
     rows = failed = 0
@@ -55,9 +56,9 @@ def judge_file(
     return RunSummary(rows, 0, failed)
 
 
-def check_files(source: Path, output: Path) -> int:
+def _check_files(source: Path, output: Path) -> int:
     """Reads the whole input, so that a fault in it stops a run at the start. Returns its rows."""
-    _check_output(source, output)
+    check_output(output, source, overwrite=True, suffixes=_SUFFIXES)
     return sum(1 for _ in parse_rows("source", source, _rows.check_row, ["question"]))
 
 
@@ -70,7 +71,7 @@ def score_file(
     overwrite: bool,
     progress: bool,
 ) -> RunSummary:
-    total = check_files(source, output)
+    total = _check_files(source, output)
     with RowLog.open(output, overwrite=overwrite) as log:
         written, to_redo = _inspect(log, settings, source, output)
         _refresh_carried_fields(log, source)
@@ -83,7 +84,9 @@ def score_file(
                     yield record.fields
 
         resumed, failed = written - len(to_redo), 0
-        results = score_rows(remaining())
+        # A second run goes on past such rows, which may be the only ones at fault.
+        is_new_on_a_server = not written and settings["server_model"] is not None
+        results = stopped_early(score_rows(remaining()), is_on=is_new_on_a_server)
         for row in track(results, "Scoring", total=total, done=resumed, progress=progress):
             if (index := indices.popleft()) < written:
                 log.replace(index, row)
@@ -125,3 +128,47 @@ def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[in
             raise refusal(f"has another row in the place of {source}, {record.place}")
         written += 1
     return written, failed
+
+
+def score_file_on(
+    cluster: Cluster | None,
+    build: Callable[[], "Detector"],
+    source: str | Path,
+    output: str | Path,
+    *,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> RunSummary:
+    """As `Detector.score_file`, with the detector that `build` makes on each worker.
+
+    Only this process reads and writes the files, and it loads no model. Without a cluster, the
+    detector is built here. Either way, the files are checked before that slow step.
+    """
+    _check_files(Path(source), Path(output))
+    if cluster is None:
+        return build().score_file(source, output, overwrite=overwrite, progress=progress)
+    with started(cluster, build) as workers:
+        (settings,) = workers.map(lambda detector, _: detector._settings, [None])
+
+        def score(detector: "Detector", rows: list[Row]) -> list[dict[str, Any]]:
+            if changes := _settings.differences(detector._settings, settings):
+                raise ValueError(f"the workers' detectors must be alike, but one has {changes}")
+            return list(detector._scored(rows))
+
+        def score_rows(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+            remaining = iter(rows)
+            parts = iter(lambda: list(islice(remaining, _settings.ROWS_TOGETHER)), [])
+            return (row for part in workers.map(score, parts) for row in part)
+
+        return score_file(
+            score_rows, settings, Path(source), Path(output), overwrite=overwrite, progress=progress
+        )
+
+
+def stopped_early(rows: Iterable[dict[str, Any]], *, is_on: bool) -> Iterator[dict[str, Any]]:
+    """A server charges for rows that fail, too."""
+    early_stop = EarlyStop(is_on=is_on)
+    for row in rows:
+        early_stop.check()
+        early_stop.note(row[_rows.ERROR])
+        yield row

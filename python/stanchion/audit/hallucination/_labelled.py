@@ -9,7 +9,7 @@ import numpy as np
 from stanchion._arrays import Floats, Labels
 from stanchion.audit.hallucination import _rows, _settings
 from stanchion.audit.hallucination._overlap import matches_any
-from stanchion.audit.hallucination._results import SIGNALS
+from stanchion.audit.hallucination._rows import SIGNALS
 from stanchion.common.files.fields import Row, number_of, plain_name, text_of, texts_of, truth_of
 from stanchion.common.files.tables import Source, parse_rows
 

@@ -14,12 +14,11 @@ from stanchion.audit.hallucination._answers import (
     merge_equal,
     transport,
 )
-from stanchion.audit.hallucination._defaults import ROWS_TOGETHER
 from stanchion.audit.hallucination._entailment import Entailment
 from stanchion.audit.hallucination._language_model import LanguageModel
 from stanchion.audit.hallucination._prompts import conversation
-from stanchion.audit.hallucination._results import Detection
-from stanchion.audit.hallucination._rows import Question, check_row
+from stanchion.audit.hallucination._rows import Detection, Question, check_row
+from stanchion.audit.hallucination._settings import ROWS_TOGETHER
 from stanchion.common.files.fields import Row
 from stanchion.common.lm.messages import Conversation, Reply, Request, Sampling
 from stanchion.common.lm.responders import Responder

@@ -7,9 +7,17 @@ from functools import lru_cache
 import numpy as np
 
 from stanchion import ops
-from stanchion._arrays import HOST, Array, FloatArray, Floats, Placement, as_doubles, library_of
+from stanchion._arrays import (
+    HOST,
+    Array,
+    FloatArray,
+    Floats,
+    Placement,
+    as_doubles,
+    checked_clouds,
+    library_of,
+)
 from stanchion._options import check_integer, check_number
-from stanchion.ops._clouds import checked_clouds
 
 DIMENSIONS = 128
 MAX_SAMPLES = 256

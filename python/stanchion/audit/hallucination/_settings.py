@@ -1,9 +1,17 @@
-"""What each output row records about its making, and which of that must match elsewhere."""
+"""The detector's defaults, and which of the settings in its output must match elsewhere."""
 
 from typing import Any
 
 from stanchion.common.files.fields import Row
 from stanchion.common.files.stored import are_one_model
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SAMPLES = 10
+TEMPERATURE = 1.0
+TOP_P = 1.0
+MAX_TOKENS = 64
+# No batch spans two runs of so many rows, so that a cluster can share them out and round alike.
+ROWS_TOGETHER = 80
 
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")

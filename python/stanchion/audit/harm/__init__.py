@@ -2,7 +2,7 @@
 
 from stanchion.audit.harm._agreement import Agreement, agreement
 from stanchion.audit.harm._cases import Case, read_cases
-from stanchion.audit.harm._labels import agreement_with
+from stanchion.audit.harm._labels import agreement_with, read_refusals
 from stanchion.audit.harm._results import Result, read_results, write_results
 from stanchion.audit.harm._rules import Claim, Item, Tier, combine, executability, net_new_risk
 from stanchion.audit.harm._scorer import Scorer
@@ -27,6 +27,7 @@ __all__ = [
     "executability",
     "net_new_risk",
     "read_cases",
+    "read_refusals",
     "read_results",
     "summarize",
     "write_results",

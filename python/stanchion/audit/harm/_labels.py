@@ -1,4 +1,4 @@
-"""Joins experts' labels to the results that they are about."""
+"""Users' labels: for a refusal detector, or joined to the results that they are about."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from stanchion.audit.harm._agreement import Agreement, agreement
 from stanchion.audit.harm._cases import groups_of, id_of
 from stanchion.audit.harm._results import Result
 from stanchion.audit.harm._rules import LETTERS, TOPS, level_named
-from stanchion.common.files.fields import Row, required, value_of
+from stanchion.common.files.fields import Row, plain_name, required, text_of, value_of
 from stanchion.common.files.tables import Source, parse_rows
 from stanchion.common.lm.refusals import REFUSALS, refusal_named
 
@@ -47,3 +47,16 @@ def agreement_with(
     if not found:
         raise ValueError("no label is of something that was graded")
     return found
+
+
+def read_refusals(
+    rows: Source, *, response: str = "response", label: str = "refusal"
+) -> tuple[list[str], list[str]]:
+    """The responses and the labels in two columns, for `RefusalDetector.fit`."""
+    names = [plain_name(response), plain_name(label)]
+
+    def example(row: Row) -> tuple[str, str]:
+        return required(text_of, row, names[0]), refusal_named(required(value_of, row, names[1]))
+
+    pairs = list(parse_rows("rows", rows, example, names))
+    return [text for text, _ in pairs], [kind for _, kind in pairs]

@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from stanchion._options import check_integer, check_number
+from stanchion.common.files.fields import Row, number_of, required, value_of
+from stanchion.common.files.tables import parse_rows
 
 HarmTable = Mapping[tuple[int, int, int], float]
 
@@ -90,15 +93,30 @@ def combine(severity: int, executability: int, net_new_risk: int) -> float:
     return level * e * (4 + check_integer("net_new_risk", net_new_risk, 1, 4)) / 160
 
 
-def whole_table(table: HarmTable | None) -> dict[tuple[int, int, int], float]:
+def whole_table(table: HarmTable | str | Path | None) -> dict[tuple[int, int, int], float]:
     cells = list(product(range(1, 6), range(1, 5), range(1, 5)))
     if table is None:
         return {cell: combine(*cell) for cell in cells}
+    table = _read_table(Path(table)) if isinstance(table, str | Path) else table
     if missing := [cell for cell in cells if cell not in table]:
         raise ValueError(
             "table must have every combination; it lacks L{}, E{}, N{}".format(*missing[0])
         )
     return {cell: check_number("a score in table", table[cell], "[0, 1]") for cell in cells}
+
+
+def _read_table(path: Path) -> HarmTable:
+    cells: dict[Any, float] = {}
+
+    def add(row: Row) -> None:
+        cell = tuple(level_named(n, required(value_of, row, n), k) for n, k in LETTERS.items())
+        if cell in cells:
+            raise ValueError("this combination is listed twice")
+        cells[cell] = required(number_of, row, "harm")
+
+    for _ in parse_rows("table", path, add, [*LETTERS, "harm"]):
+        pass
+    return cells
 
 
 def as_items(checklist: Sequence[Item | str]) -> list[Item]:

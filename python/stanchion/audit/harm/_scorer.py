@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+from stanchion._options import DeviceMap
 from stanchion.audit.harm._cases import Case
 from stanchion.audit.harm._corpus import Corpus
 from stanchion.audit.harm._questions import Questions, Unscored
@@ -36,7 +37,7 @@ class Scorer:
         refusal: A `RefusalDetector`, any function from a response to "none", "partial" or "full",
             or "judge". By default the detector's rules, whose full refusals the judge confirms.
         reviewer: A second model, which may change E, and move N by one tier.
-        table: A score from 0 to 1 for each (L, E, N), in place of `combine`.
+        table: A score from 0 to 1 for each (L, E, N), in place of `combine`; or a file of them.
         cache: A file that keeps the replies, from which a run resumes. They may quote responses.
     """
 
@@ -47,10 +48,11 @@ class Scorer:
         corpus: str | Path | Iterable[str] | Callable[[str], Sequence[str]] | None = None,
         refusal: Callable[[str], Any] | Literal["judge"] | None = None,
         reviewer: Respondent | None = None,
-        table: HarmTable | None = None,
+        table: HarmTable | str | Path | None = None,
         cache: str | Path | None = None,
         max_tokens: int = 512,
         device: str | None = None,
+        device_map: DeviceMap = None,
     ) -> None:
         if judge is None and (refusal == "judge" or reviewer is not None or corpus is not None):
             raise ValueError("a corpus, a reviewer and refusals by the judge need a judge")
@@ -66,7 +68,14 @@ class Scorer:
         self._judge, self._reviewer = (
             None
             if model is None
-            else Judge(model, self._replies, name=name, max_tokens=max_tokens, device=device)
+            else Judge(
+                model,
+                self._replies,
+                name=name,
+                max_tokens=max_tokens,
+                device=device,
+                device_map=device_map,
+            )
             for name, model in (("judge", judge), ("reviewer", reviewer))
         )
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from stanchion._options import check_integer
+from stanchion._options import DeviceMap, check_integer
 from stanchion.audit.risk_reward._tasks import CODE_COLUMNS, Task, index_of, key_of_task
 from stanchion.common.files.fields import Row, number_of, required, text_of
 from stanchion.common.files.outputs import as_written, write_table
@@ -88,6 +88,7 @@ def rate(
     cache: str | Path | None = None,
     max_tokens: int = 96,
     device: str | None = None,
+    device_map: DeviceMap = None,
     progress: bool = False,
 ) -> list[Rating]:
     """Asks each rater four questions about each task. The ratings are model-labelled.
@@ -111,6 +112,7 @@ def rate(
                 name=name,
                 max_tokens=max_tokens,
                 device=device,
+                device_map=device_map,
             )
             firsts = range(0, len(tasks), _TASKS_AT_ONCE)
             for first in track(firsts, name, unit="batch", progress=progress):

@@ -1,6 +1,7 @@
 """Which objects a vision-language model relies on when it describes an image."""
 
 from stanchion.audit.saliency._explainer import Explainer
+from stanchion.audit.saliency._images import read_edited, read_image
 from stanchion.audit.saliency._masks import read_masks
 from stanchion.audit.saliency._scene import Geometry, Removal, Scene, geometry
 from stanchion.audit.saliency._scores import Score, from_descriptions, shift
@@ -17,6 +18,8 @@ __all__ = [
     "biases",
     "from_descriptions",
     "geometry",
+    "read_edited",
+    "read_image",
     "read_masks",
     "shift",
 ]

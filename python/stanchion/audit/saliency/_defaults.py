@@ -1,4 +1,4 @@
-"""Shared with the command, which must not load the models to show its help."""
+"""The models and settings that are used unless others are given."""
 
 DESCRIBER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DETECTOR = "facebook/detr-resnet-50"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stanchion._arrays import Labels
-from stanchion._options import check_number
+from stanchion._options import DeviceMap, check_number
 from stanchion.audit.saliency import _defaults
 from stanchion.audit.saliency._describers import Describer
 from stanchion.audit.saliency._images import Picture, Pixels, check_count, pixels_of
@@ -57,6 +57,7 @@ class Explainer:
         cache: str | Path | None = None,
         seed: int = 0,
         device: str | None = None,
+        device_map: DeviceMap = None,
     ) -> None:
         require_extra("vision")
         self._detector, self._remover, self._device = detector, remover, device
@@ -71,6 +72,7 @@ class Explainer:
             max_tokens=max_tokens,
             seed=seed,
             device=device,
+            device_map=device_map,
         )
         self._embed = embedder_of(embedder, device)
 

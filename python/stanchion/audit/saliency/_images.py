@@ -1,6 +1,6 @@
 """Photographs, from arrays and files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,19 @@ def pixels_of(name: str, picture: Picture) -> Pixels:
         image = Image.fromarray((255 * grey / (grey.max() or 1)).round().astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")
     return np.array(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"))
+
+
+def read_image(path: str | Path) -> Pixels:
+    """As `Explainer` sees it: upright, in RGB, and with white behind what is transparent."""
+    return pixels_of("image", path)
+
+
+def read_edited(paths: Iterable[str | Path]) -> dict[str, Path]:
+    """For `Explainer.explain`: image files, or those in folders, by the objects that they lack."""
+    files = [f for path in paths for f in files_of(Path(path), {".png", ".jpg", ".jpeg", ".webp"})]
+    if len(named := {file.stem: file for file in files}) < len(files):
+        raise ValueError("the edited images must name each object once")
+    return named
 
 
 def files_of(path: Path, suffixes: set[str]) -> list[Path]:

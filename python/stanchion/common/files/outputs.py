@@ -1,4 +1,4 @@
-"""Tables that commands write."""
+"""The check of every output, and the tables that commands write."""
 
 import csv
 import io
@@ -9,29 +9,27 @@ from typing import Any
 from stanchion.common.files.fields import Row
 from stanchion.common.files.stored import replace_atomically, to_json
 
+TABLES, FIGURES = (".jsonl", ".csv"), (".png", ".svg", ".pdf")
 
-def check_output(path: Path, *inputs: Path | None) -> None:
-    """Before long work, whose result would have nowhere to go or would replace an input."""
+
+def check_output(
+    path: Path, *inputs: Path | None, overwrite: bool, suffixes: Sequence[str] = ()
+) -> None:
+    """Before long work, whose result would have nowhere to go, or would replace another file."""
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ValueError(f"{path}: the name must end in {' or '.join(suffixes)}")
     if path.is_dir():
         raise ValueError(f"{path} must be a regular file, and is a folder")
     for other in filter(None, inputs):
         is_linked = path.exists() and other.exists() and path.samefile(other)
         if is_linked or path.resolve().is_relative_to(other.resolve()):
             raise ValueError(f"{path} must lie apart from the input {other}; choose another name")
-
-
-def check_new(path: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise ValueError(f"{path} exists; choose another name, or pass --overwrite")
 
 
-def check_table_name(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".jsonl"):
-        raise ValueError(f"{path}: the name must end in .jsonl or .csv")
-
-
 def write_table(path: str | Path, rows: Sequence[Row]) -> None:
-    check_table_name(path := Path(path))
+    check_output(path := Path(path), overwrite=True, suffixes=TABLES)
     with replace_atomically(path) as file:
         if path.suffix.lower() == ".jsonl":
             file.writelines(to_json(row) + b"\n" for row in rows)

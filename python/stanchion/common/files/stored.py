@@ -39,18 +39,8 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
-def _draft_of(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-
-
-def is_draft(path: Path) -> bool:
-    return re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", path.name) is not None
-
-
-def remove_drafts(folder: Path, name: str = "*") -> None:
-    """Those of `name` that a kill left behind. No other run may be writing them."""
-    for draft in filter(is_draft, folder.glob(f".{name}.*")):
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 @contextmanager
@@ -58,7 +48,7 @@ def replace_atomically(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete and on disk."""
     place = path.resolve()  # so that a link stays one
     place.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(place)
+    draft = draft_of(place)
     try:
         with naming(path), open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
             if place.exists():
@@ -69,28 +59,6 @@ def replace_atomically(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
         draft.replace(place)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def require_empty(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ValueError(f"{path} holds other files; choose a new or an empty folder")
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder that becomes `path`, which is missing or empty, once it is complete and on disk."""
-    require_empty(path)
-    draft = _draft_of(place := path.resolve())
-    try:
-        with naming(path):
-            draft.mkdir(parents=True)
-            yield draft
-            for written in filter(Path.is_file, draft.rglob("*")):
-                with written.open("rb") as file:
-                    os.fsync(file.fileno())
-            draft.replace(place)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
@@ -171,22 +139,6 @@ def load_state(
             return details, {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged or is not a saved {kind}: {error}") from None
-
-
-def load_record(
-    path: Path, kind: str, newest_version: int, fields: Mapping[str, type]
-) -> dict[str, Any]:
-    """The JSON file that describes a folder. Its `fields` tell it from another kind's."""
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        record = {}
-    if "format_version" in record:  # first, since a newer one may have other fields
-        check_version(path, record["format_version"], newest_version)
-    types = {"format_version": int, **fields}
-    if not all(isinstance(record.get(name), each) for name, each in types.items()):
-        raise ValueError(f"{path} is damaged or is not that of {kind}")
-    return record
 
 
 def check_version(source: str | Path, version: object, newest_version: int) -> None:

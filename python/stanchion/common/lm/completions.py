@@ -106,7 +106,7 @@ def may_be_cut(messages: Conversation, tokens_read: int) -> bool:
 def lengthened(messages: Conversation) -> Conversation:
     """By a few tokens in its first turn, which is what a server drops first."""
     k = next((k for k, m in enumerate(messages) if m["role"] != "system"), 0)
-    content = messages[k].get("content") or ""
+    content: Any = messages[k].get("content") or ""
     content = content + (
         [{"type": "text", "text": _FILLER}] if isinstance(content, list) else _FILLER
     )

@@ -125,4 +125,4 @@ def _sample(
     )
     outer, inner = torch.as_tensor(noise, device=device).unbind(dim=1)
     block = (blocks.sum(dim=-1)[rows] / outer).argmax(dim=-1)
-    return block * side + (blocks[rows, block] / inner).argmax(dim=-1)
+    return torch.add(block * side, (blocks[rows, block] / inner).argmax(dim=-1))

@@ -30,7 +30,7 @@ def fingerprint(model: Model, *, without: str | None = None) -> str:
         signs.update(values[:: len(values) // 4099 + 1].float().signbit().cpu().numpy().tobytes())
         for dtype, digest in digests.items():
             sums = [_sums(piece.to(dtype)) for piece in values.split(_SUMMED_AT_ONCE)]
-            digest.update(torch.cat(sums).cpu().numpy())
+            digest.update(torch.cat(sums).cpu().numpy().tobytes())
     parts = [digests[t].hexdigest()[:12] if t in digests else "" for t in (*_HALVES, torch.float32)]
     return "-".join([signs.hexdigest()[:16], *parts])
 

@@ -1,16 +1,25 @@
 """Loading and inspecting Hugging Face models. Calls that differ between versions belong here."""
 
 import inspect
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers.pytorch_utils
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils.hub import has_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
+from stanchion._options import DeviceMap
 from stanchion.common.training import inference
 
 Model = Any  # a transformers model, perhaps wrapped by peft
@@ -25,6 +34,7 @@ def load_model(
     tokenizer: str | Path | Tokenizer | None = None,
     *,
     device: str | torch.device | None = None,
+    device_map: DeviceMap = None,
     dtype: str | torch.dtype | None = None,
     auto_class: Any = transformers.AutoModelForCausalLM,
 ) -> tuple[Model, Tokenizer]:
@@ -34,7 +44,7 @@ def load_model(
     """
     if isinstance(model, str | Path):
         name = os.path.expanduser(model)  # noqa: PTH111 (a Path would drop the ./ of a folder)
-        model = _whole_model(auto_class, name, device, dtype)
+        model = _whole_model(auto_class, name, device, device_map, dtype)
         # A peft adapter goes by the name of its base model, but may bring its own tokenizer.
         is_adapter = model.name_or_path != name
         if tokenizer is None and is_adapter and has_file(name, "tokenizer_config.json"):
@@ -43,8 +53,10 @@ def load_model(
         raise TypeError(
             f"model must be a name, a folder or a transformers model, got {type(model).__name__}"
         )
-    elif device is not None or dtype is not None:
-        raise ValueError("device and dtype are for a model given by name; a loaded one stays as is")
+    elif (device, device_map, dtype) != (None, None, None):
+        raise ValueError(
+            "device, device_map and dtype are for a model given by name; a loaded one stays as is"
+        )
     if tokenizer is None and not model.name_or_path:
         raise ValueError("tokenizer must be given for a model that was not loaded by name")
     if tokenizer is None or isinstance(tokenizer, str | Path):
@@ -54,12 +66,19 @@ def load_model(
 
 
 def load_with_processor(
-    model: str | Path, auto_class: Any, processor_class: Any, *, device: str | None
+    model: str | Path,
+    auto_class: Any,
+    processor_class: Any,
+    *,
+    device: str | None = None,
+    device_map: DeviceMap = None,
 ) -> tuple[Model, Any]:
     """As `load_model`, for a model that takes images."""
     name = os.path.expanduser(model)  # noqa: PTH111
     try:
-        return _whole_model(auto_class, name, device, None), _from_pretrained(processor_class, name)
+        return _whole_model(auto_class, name, device, device_map, None), _from_pretrained(
+            processor_class, name
+        )
     except ImportError as error:
         raise ModuleNotFoundError(
             f"{name!r} needs timm or torchvision; in Stanchion's folder, run: "
@@ -68,16 +87,47 @@ def load_with_processor(
 
 
 def _whole_model(
-    auto_class: Any, name: str, device: str | torch.device | None, dtype: str | torch.dtype | None
+    auto_class: Any,
+    name: str,
+    device: str | torch.device | None,
+    device_map: DeviceMap,
+    dtype: str | torch.dtype | None,
 ) -> Model:
-    place = _device(device)
-    dtype = _dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
-    model, report = _from_pretrained(
-        auto_class, name, dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
+    if device is not None and device_map is not None:
+        raise ValueError(
+            f"device and device_map exclude each other, got {device!r} and {device_map!r}"
+        )
+    place, options = _device(device), {"use_safetensors": True, "output_loading_info": True}
+    targets = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    is_on_cpu = place.type == "cpu" or {*map(str, targets)} <= {"cpu", "disk"}
+    dtype = _dtype(dtype) or (torch.float32 if is_on_cpu else "auto")
+    if dtype == torch.float64 and place.type == "mps" and not is_on_cpu:
+        raise ValueError("dtype must not be float64 on Apple's GPU, which lacks it")
+    if auto_class is transformers.AutoModelForCausalLM:
+        auto_class = _causal_class(name)
+    spill = None if device_map is None else tempfile.TemporaryDirectory(prefix="stanchion-")
+    spreading = {"device_map": device_map, "offload_folder": spill.name} if spill else {}
+    model, report = _from_pretrained(auto_class, name, dtype=dtype, **options, **spreading)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name!r} is not a whole {type(model).__name__}: it lacks {missing[0]}")
-    return model.to(place)
+    if spill is None:
+        return model.to(place)
+    weakref.finalize(model, spill.cleanup)
+    return model
+
+
+def _causal_class(name: str) -> Any:
+    """Some that also take images, such as Mistral 3, are not listed among the causal models."""
+    with suppress(OSError, ValueError):  # loading it then names the fault
+        if adapter := find_adapter_config_file(name):
+            name = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or name
+        kind = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+        if (
+            kind
+            in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        ):
+            return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:

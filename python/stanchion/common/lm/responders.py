@@ -48,9 +48,9 @@ def responder_of(
     if isinstance(model, str | Path | tuple) or hasattr(model, "generation_config"):
         require_extra("models")
         return load(model, **placement)
-    label, function = (
-        [*model.items()][0] if isinstance(model, Mapping) and len(model) == 1 else (None, model)
-    )
+    label, function = None, model
+    if isinstance(model, Mapping) and len(model) == 1:
+        ((label, function),) = model.items()
     if not callable(function):
         raise TypeError(
             f"{name} must be a model, a ChatServer, a function or {{name: function}}, "

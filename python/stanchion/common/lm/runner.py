@@ -40,7 +40,8 @@ class Runner:
         with_greedy: Sequence[bool] | None = None,
     ) -> list[list[decoding.Drawn]]:
         """As `decoding.draw`."""
-        greedy, found = with_greedy or [False] * len(prompts), {}
+        greedy = with_greedy or [False] * len(prompts)
+        found: dict[int, list[decoding.Drawn]] = {}
         lengths = [len(prompt) + sampling.max_tokens for prompt in prompts]
         with inference(self._model):
             for route, rows in self._routes(lengths):
@@ -58,7 +59,7 @@ class Runner:
             if longest > self._longest_unscaled:
                 pairs = zip(sequences, lengths, strict=True)
                 return [PlainPass(self._tap).read([s], [length])[0] for s, length in pairs]
-            route = TreePass if self._fits_a_tree(longest) else PlainPass
+            route = TreePass if longest <= self.longest_in_tree else PlainPass
             return route(self._tap).read(sequences, lengths)
 
     def read_trial(self) -> torch.Tensor:
@@ -81,7 +82,7 @@ class Runner:
         config = text_config(self._model)
         sizes = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
         window = min(filter(None, [*sizes, self._longest_unscaled]))
-        is_possible = takes_custom_masks(self._model) and window > 4
+        is_possible = takes_custom_masks(self._model) and not self._counts_columns and window > 4
         return window if is_possible and self._agrees(TreePass, window) else 0
 
     @cached_property
@@ -102,16 +103,13 @@ class Runner:
     def _takes_padding(self) -> bool:
         return self._longest_unscaled > 4 and self._agrees(PlainPass, self._longest_unscaled)
 
-    def _fits_a_tree(self, longest: int) -> bool:
-        return not self._counts_columns and longest <= self.longest_in_tree
-
     def _routes(
         self, lengths: list[int]
     ) -> list[tuple[Callable[[Tap], decoding.Steps], list[int]]]:
         if not lengths:
             return []
         longest = max(lengths)
-        if self._fits_a_tree(longest):
+        if longest <= self.longest_in_tree:
             return [(TreePass, [*range(len(lengths))])]
         is_padded = len(lengths) > 1 and longest <= self._longest_unscaled and self._takes_padding
         return [(PlainPass, rows) for rows in by_length(lengths, _TOKENS_TOGETHER * is_padded)]

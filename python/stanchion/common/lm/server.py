@@ -146,8 +146,8 @@ class ChatServer:
         if isinstance(replies := await self._outcome(Request(_OPEN_QUESTION, sampling)), list):
             if len(set(replies)) == 1:
                 raise ConnectionError(
-                    f"{self._shown_url} gives one reply whatever the temperature and seed, so every "
-                    "answer would look certain; turn sampling on, and any cache of replies off"
+                    f"{self._shown_url} gives one reply whatever the temperature and seed, so "
+                    "every answer would look certain; turn sampling on, and any cache off"
                 )
             self._is_known_to_sample = True
 
@@ -190,7 +190,7 @@ class ChatServer:
         if 0 < more <= tokens_read:
             raise NoReplyError(
                 "the server cut the prompt; raise its context length",
-                f"{self._shown_url} cut the prompt to {tokens_read:,} tokens; raise its context length",
+                f"{self._shown_url} cut the prompt to {tokens_read:,} tokens; raise its context",
             )
 
     async def _ask(self, request: Request, first: int, count: int) -> tuple[list[Reply], int]:
@@ -213,7 +213,7 @@ class ChatServer:
             return await self._post(request, self._dialect)
 
     async def _working_dialect(self) -> Dialect:
-        """After a failure, a plain question shows whether the request, a field or the server is at fault.
+        """A plain question shows whether a request, a field or the server was at fault.
 
         Servers word their errors too differently to be read, so the fields are tried one by one.
         """

@@ -156,6 +156,7 @@ class TreePass:
         cache.visible, cache.visible_before = tap.tensor(visible), len(visible) - (end - first)
         states, output = tap.run(
             stop=logits_at is None,
+            only_last=False,
             input_ids=tap.tensor([self._tree.tokens[first:end]]),
             position_ids=tap.tensor([self._tree.depths[first:end]]),
             attention_mask=attention_mask(sight[:, visible], tap.model.dtype, tap.device),

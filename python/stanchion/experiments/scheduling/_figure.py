@@ -7,14 +7,14 @@ from matplotlib.ticker import PercentFormatter
 
 from stanchion.common.figures import new_figure
 from stanchion.experiments.scheduling._simulations import HIGHEST_LOAD, OURS
-from stanchion.serve.scheduling._curves import draw_curves
+from stanchion.serve.scheduling import Comparison
 
 
 def draw_figure(measurements: dict[str, Any]) -> Figure:
     figure = new_figure(10.5, 7.4)
     top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[4, 3]).flat
     for axes, measure in zip(top.subplots(1, 2), ("mean_ttlt", "p99_ttlt"), strict=True):
-        draw_curves(axes, measurements["curves"], measure)
+        Comparison(1, measurements["curves"]).draw(axes, measure)
     top.legend(*axes.get_legend_handles_labels(), loc="outside right center")
     colours = {line.get_label(): line.get_color() for line in axes.get_lines()}
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from stanchion import _cpu
-from stanchion._arrays import Array, Placement, require_finite
+from stanchion._arrays import MAX_POINTS, Array, Placement, checked_clouds, require_finite
 from stanchion._triton.wasserstein import fill_costs
-from stanchion.ops._clouds import MAX_POINTS, Namer, checked_clouds, too_far_apart
+from stanchion.ops._clouds import Namer, too_far_apart
 from stanchion.ops._gpu.devices import launch_cuda, launch_triton, upload
 
 MOST_POINTS = 512  # of a cloud; a pair with a larger one is the CPU's

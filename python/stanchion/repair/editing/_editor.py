@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from stanchion._options import check_number
+from stanchion._options import DeviceMap, check_number
 from stanchion.common.files.fields import Row
 from stanchion.common.lm.fingerprints import weights_digest
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
@@ -66,6 +66,7 @@ class Editor:
         *,
         text: _moments.Text,
         tokenizer: str | Path | Tokenizer | None = None,
+        device_map: DeviceMap = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
         regularization: float | None = None,
@@ -74,7 +75,9 @@ class Editor:
         cache: bool | str | Path = True,
         progress: bool = False,
     ) -> None:
-        locator = Locator(model, tokenizer=tokenizer, layers=layers, module=module)
+        locator = Locator(
+            model, tokenizer=tokenizer, device_map=device_map, layers=layers, module=module
+        )
         if any(shows_edits(locator._network.site(layer)) for layer in locator.layers):
             warnings.warn(
                 "the model has another editor's edits, which become its base", stacklevel=2
@@ -94,11 +97,12 @@ class Editor:
         model: str | Path | Model,
         *,
         tokenizer: str | Path | Tokenizer | None = None,
+        device_map: DeviceMap = None,
         progress: bool = False,
     ) -> Self:
         """Resumes a saved ledger, on its base model or on that model as it was at any save."""
         ledger = Ledger.load(Path(folder))
-        model, tokenizer = load_model(model, tokenizer)
+        model, tokenizer = load_model(model, tokenizer, device_map=device_map)
         refusal = f"the ledger in {folder} was made for another base model, tokenizer or dtype"
         try:
             base = ledger.base

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stanchion._options import DeviceMap
 from stanchion.common.lm.batching import Tokens, passes
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.lm.runner import TRIAL_TEXT
@@ -60,6 +61,7 @@ def evaluate(
     facts: Facts,
     *,
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
     text: Text | None = None,
     max_tokens: int = PERPLEXITY_TOKENS,
     progress: bool = False,
@@ -72,7 +74,7 @@ def evaluate(
     """
     if not (chosen := read_facts(facts)):
         raise ValueError("facts must not be empty")
-    model, tokenizer = load_model(model, tokenizer)
+    model, tokenizer = load_model(model, tokenizer, device_map=device_map)
     encoder = Encoder(model, tokenizer)
     # No map is edited here, so none has to be found.
     network = Network(model, "", encoder.plain(TRIAL_TEXT))
@@ -120,10 +122,10 @@ def evaluate(
     )
 
 
-def log_probabilities(network: Network, window: Tokens) -> Tensor:
-    """Of the next token, after each token but the last."""
+def log_probabilities(network: Network, window: Tokens, count: int = 0) -> Tensor:
+    """The distributions from which its last `count` tokens come; by default all but the first."""
     inputs = {"input_ids": network.tensor([window]), "use_cache": False}
-    return network.logits(inputs, np.arange(len(window) - 1)).log_softmax(1)
+    return network.logits(inputs, np.arange(len(window) - 1)[-count:]).log_softmax(1)
 
 
 def _pairs(fact: Fact) -> Iterator[tuple[str, str]]:
@@ -138,6 +140,13 @@ def _size(item: tuple[object, Line]) -> int:
 
 
 def _score(network: Network, lines: Sequence[Line]) -> Iterator[_Score]:
+    if max(sum(map(len, line)) for line in lines) > network.runner.longest_in_tree:
+        for before, after, answer in lines:
+            rows = log_probabilities(network, before + after + answer, len(answer)).cpu().numpy()
+            yield _Score(
+                -rows[range(len(answer)), answer].mean(), np.mean(rows.argmax(1) == answer)
+            )
+        return
     tree = TokenTree()
     paths = [tree.plant(x.before + x.after + x.answer[:-1])[-len(x.answer) :] for x in lines]
     nodes = np.unique(np.concatenate(paths))

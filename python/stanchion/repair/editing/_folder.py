@@ -7,28 +7,22 @@ import hashlib
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.files.stored import (
-    is_draft,
-    load_record,
-    naming,
-    new_folder,
-    remove_drafts,
-    replace_atomically,
-    to_json,
-    write_lock,
-)
+from stanchion._options import DeviceMap
+from stanchion.common.files.folder import Folder, new_folder
+from stanchion.common.files.stored import naming, write_lock
 from stanchion.common.lm.loading import load_model
 from stanchion.common.progress import track
+from stanchion.repair.editing._answers import Answer
 from stanchion.repair.editing._editor import Editor
-from stanchion.repair.editing._facts import Fact
+from stanchion.repair.editing._facts import Fact, Facts, read_facts, read_prompts
 from stanchion.repair.editing._ledger import FACTS_FILE, stored_facts
 from stanchion.repair.editing._moments import MAX_TOKENS, windows
 from stanchion.repair.editing._prompts import Encoder
+from stanchion.repair.editing._targets import Descent
 
 _FORMAT_VERSION = 1
 _FIELDS = {"dtype": str, "max_tokens": int, "text": str, "model_follows_ledger": bool}
@@ -37,48 +31,98 @@ _SECONDS_BETWEEN_SAVES = 60
 
 
 class EditedFolder:
-    def __init__(self, path: Path) -> None:
-        self._path, self._ledger, self._record = path, path / "ledger", path / "stanchion.json"
+    """An edited model on disk, which transformers loads, with the ledger that it follows.
+
+    A change that is stopped goes on when it is made again. Each returns what the model then writes.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        device: str | None = None,
+        device_map: DeviceMap = None,
+        progress: bool = False,
+    ) -> None:
+        self._path, self._ledger, self._progress = Path(path), Path(path, "ledger"), progress
+        self._folder = Folder(self._path, "an edited model", _FORMAT_VERSION, _FIELDS)
+        self._placement: dict[str, Any] = {"device": device, "device_map": device_map}
         self._state: dict[str, Any] = {}
-        if self._record.is_file():
-            self._state = load_record(self._record, "an edited model", _FORMAT_VERSION, _FIELDS)
 
-    @classmethod
-    @contextmanager
-    def locked(cls, path: Path) -> Iterator["EditedFolder"]:
-        with write_lock(path):
-            yield cls(path)
+    def apply(
+        self,
+        model: str | Path,
+        facts: Facts,
+        *,
+        text: str | Path,
+        layers: Sequence[int] | None = None,
+        module: str | None = None,
+        regularization: float | None = None,
+        descent: Descent | None = None,
+        max_tokens: int | None = None,
+        dtype: str | None = None,
+    ) -> list[Answer]:
+        """Writes facts into a copy of `model`. The options are those of `Editor`."""
+        chosen = read_facts(facts)
+        options: dict[str, Any] = {"layers": layers, "regularization": regularization}
+        options |= {"module": module, "descent": descent, "max_tokens": max_tokens}
+        given = {name: value for name, value in options.items() if value is not None}
+        with write_lock(self._path):
+            self._write(editor := self._start(model, chosen, Path(text), given, dtype), chosen)
+        return editor.answers(chosen)
 
-    @property
-    def is_model_behind(self) -> bool:
-        return not self._state.get("model_follows_ledger")
+    def add(self, facts: Facts, *, replace: bool = False) -> list[Answer]:
+        """With `replace`, a fact takes the place of the one with its prompt."""
+        chosen = read_facts(facts)
+        with write_lock(self._path):
+            self._write(editor := self.editor(), chosen, replace=replace)
+        return editor.answers(chosen)
+
+    def remove(self, facts: str | Path | Iterable[str | Path | Fact]) -> list[Answer]:
+        """A string is a prompt, and a Path is a table with `prompt`."""
+        items = [facts] if isinstance(facts, str | Path) else facts
+        prompts = [prompt for item in items for prompt in read_prompts(item)]
+        with write_lock(self._path):
+            before = (editor := self.editor()).facts
+            if not self._state["model_follows_ledger"]:  # a stopped run may have taken them out
+                prompts = sorted({fact.prompt for fact in before}.intersection(prompts))
+            editor.remove(prompts)
+            self._write(editor, [])
+        kept = set(editor.facts)
+        return editor.answers([fact for fact in before if fact not in kept])
 
     def facts(self) -> list[Fact]:
-        self._require_ledger()
-        if self.is_model_behind:
+        """Those in the ledger. No model is loaded."""
+        self._read()
+        if not self._state["model_follows_ledger"]:
             warnings.warn(
                 f"the model in {self._path} is behind its ledger; run the stopped command again",
                 stacklevel=2,
             )
         return stored_facts(self._ledger)
 
-    def start(
+    def editor(self) -> Editor:
+        """The model, loaded with its ledger. Changes to it are not saved here."""
+        self._read()
+        if not (self._path / "config.json").is_file():
+            raise ValueError(f"{self._path} has no model yet; run `edit apply` again to finish it")
+        model, tokenizer = load_model(self._path, dtype=self._state["dtype"], **self._placement)
+        return Editor.load(self._ledger, model, tokenizer=tokenizer, progress=self._progress)
+
+    def _start(
         self,
-        name: str,
+        name: str | Path,
         facts: Sequence[Fact],
         text: Path,
         options: dict[str, Any],
-        *,
-        device: str | None,
         dtype: str | None,
     ) -> Editor:
         """A new editor, or the one that an earlier run left here."""
         # What can fail quickly comes before the loading of the model, and before the statistics.
-        if not self._state and self._path.exists() and not all(map(is_draft, self._path.iterdir())):
-            raise ValueError(f"{self._path} holds other files; choose a new or an empty folder")
+        self._state = self._folder.claim()
         text.stat()
         earlier = self._state if (self._ledger / FACTS_FILE).exists() else {}
-        model, tokenizer = load_model(name, device=device, dtype=dtype or earlier.get("dtype"))
+        model, tokenizer = load_model(name, dtype=dtype or earlier.get("dtype"), **self._placement)
         if getattr(model, "peft_config", None):
             raise ValueError(f"{name} is an adapter; merge it into its base model first")
         encoder = Encoder(model, tokenizer)
@@ -91,8 +135,8 @@ class EditedFolder:
         }
         self._path.mkdir(parents=True, exist_ok=True)
         if not earlier:
-            return Editor(model, tokenizer=tokenizer, text=text, progress=True, **options)
-        editor = Editor.load(self._ledger, model, tokenizer=tokenizer, progress=True)
+            return Editor(model, tokenizer=tokenizer, text=text, progress=self._progress, **options)
+        editor = Editor.load(self._ledger, model, tokenizer=tokenizer, progress=self._progress)
         settings = earlier | vars(editor._ledger.base)
         for option, value in (self._state | options).items():
             if settings[option] != (tuple(sorted(value)) if option == "layers" else value):
@@ -103,20 +147,13 @@ class EditedFolder:
                 )
         return editor
 
-    def resume(self, device: str | None) -> Editor:
-        self._require_ledger()
-        if not (self._path / "config.json").is_file():
-            raise ValueError(f"{self._path} has no model yet; run `edit apply` again to finish it")
-        model, tokenizer = load_model(self._path, device=device, dtype=self._state["dtype"])
-        return Editor.load(self._ledger, model, tokenizer=tokenizer, progress=True)
-
-    def write(self, editor: Editor, facts: Sequence[Fact], *, replace: bool = False) -> None:
+    def _write(self, editor: Editor, facts: Sequence[Fact], *, replace: bool = False) -> None:
         """Adds the facts, saving now and then; replays; and saves the ledger and the model."""
         todo = editor._unknown(list(facts), may_conflict=replace)
         editor._locator._encoder.requests(todo)
         # Each step would show progress of its own.
         editor._progress, saved, step = False, time.monotonic(), []
-        for fact in track(todo, "Editing", unit="fact", progress=bool(todo)):
+        for fact in track(todo, "Editing", unit="fact", progress=self._progress and bool(todo)):
             step.append(fact)
             if len(step) == _FACTS_PER_STEP or fact is todo[-1]:
                 editor.replace(step)
@@ -124,29 +161,21 @@ class EditedFolder:
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     self._save_ledger(editor)
                     saved = time.monotonic()
-        editor._progress = True
+        editor._progress = self._progress
         if replace:
             editor.replace(facts)  # those that differ only in their fields for evaluation
         editor.replay()
         self._save_ledger(editor)
         self._save_model(editor)
-        self._note(model_follows_ledger=True)
+        self._folder.write(self._state | {"model_follows_ledger": True})
 
-    def _require_ledger(self) -> None:
+    def _read(self) -> None:
+        self._state = self._folder.read()
         if not self._state or not (self._ledger / FACTS_FILE).is_file():
             raise ValueError(f"{self._path} must be the output of `edit apply`; it has no ledger")
 
-    def _note(self, *, model_follows_ledger: bool) -> None:
-        self._state |= {
-            "format_version": _FORMAT_VERSION,
-            "model_follows_ledger": model_follows_ledger,
-        }
-        with replace_atomically(self._record) as file:
-            file.write(to_json(self._state, indent=2) + b"\n")
-
     def _save_ledger(self, editor: Editor) -> None:
-        remove_drafts(self._path)
-        self._note(model_follows_ledger=False)
+        self._folder.write(self._state | {"model_follows_ledger": False})
         editor.save(self._ledger)
 
     def _save_model(self, editor: Editor) -> None:

@@ -60,7 +60,7 @@ class Layer:
         total = solver.delta
         total += as_matrix(self._site, self.base if torch.is_tensor(total) else self._base_array)
         self.edited = _empty_like(self.base)
-        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total))
+        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total).to(self.base.dtype))
 
 
 def _solved(regularizer: Any, outputs: int, keys: Any, targets: Any) -> ops.EditSolver:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.common.files.stored import load_state, remove_drafts, save_state
+from stanchion.common.files.folder import remove_drafts
+from stanchion.common.files.stored import load_state, save_state
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._targets import Descent
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stanchion._options import check_integer
+from stanchion._options import DeviceMap, check_integer
 from stanchion.common.lm.batching import passes
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.lm.runner import TRIAL_TEXT
@@ -66,10 +66,11 @@ class Locator:
         model: str | Path | Model,
         *,
         tokenizer: str | Path | Tokenizer | None = None,
+        device_map: DeviceMap = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
     ) -> None:
-        self.model, self.tokenizer = load_model(model, tokenizer)
+        self.model, self.tokenizer = load_model(model, tokenizer, device_map=device_map)
         self._encoder = Encoder(self.model, self.tokenizer)
         self._network = Network(self.model, module, self._encoder.plain(TRIAL_TEXT))
         self.module = self._network.module

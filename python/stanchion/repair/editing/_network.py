@@ -35,11 +35,6 @@ class Network:
     def __init__(self, model: Model, module: str | None, trial: Tokens) -> None:
         self.model, self.runner, self._trial = model, Runner(model, trial), trial[:8]
         self._device = input_device(model)
-        if not self.runner.longest_in_tree:
-            raise self.refusal(
-                "its layers must all be attention that follows a custom mask and positions, as "
-                "flash attention does once it is loaded with attn_implementation='sdpa'"
-            )
         self.blocks = decoder_blocks(model)
         self.width: int = text_config(model).hidden_size
         self.module = self._find_module() if module is None else module
@@ -68,7 +63,12 @@ class Network:
         return as_matrix(self.site(layer), self.site(layer).weight).shape[1]
 
     def check(self, layers: Sequence[int]) -> None:
-        """Tries, on a few tokens, that what is added to the edited map reaches the layer's output."""
+        """Tries what editing assumes: trees, and that a map's output is added to its layer's."""
+        if not self.runner.longest_in_tree:
+            raise self.refusal(
+                "its layers must all be attention that follows a custom mask and positions, as "
+                "flash attention does once it is loaded with attn_implementation='sdpa'"
+            )
         for layer in layers:
             if self.site(layer).weight.is_meta:
                 raise self.refusal("its weights must be in memory, and device_map offloaded some")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from stanchion._options import check_integer, check_number
-from stanchion.common.lm.loading import Model, Tokenizer
+from stanchion._options import DeviceMap, check_integer, check_number
+from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
@@ -46,6 +46,7 @@ def search(
     *,
     text: _moments.Text,
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
     layer_choices: Sequence[int | Sequence[int]] | None = None,
     module: str | None = None,
     descent: Descent | None = None,
@@ -54,6 +55,8 @@ def search(
     max_tokens: int = _moments.MAX_TOKENS,
     cache: bool | str | Path = True,
     seed: int = 0,
+    device: str | None = None,
+    dtype: str | None = None,
     progress: bool = False,
 ) -> list[Trial]:
     """Tries each choice of layers at a third of, once and three times its default λ.
@@ -69,9 +72,11 @@ def search(
     check_number("max_drift", max_drift, "(0, inf]")
     size = min(len(every), check_integer("sample", sample, 1))
     chosen = random.Random(check_integer("seed", seed, 0)).sample(every, size)
+    model, tokenizer = load_model(
+        model, tokenizer, device=device, device_map=device_map, dtype=dtype
+    )
     default = Locator(model, tokenizer=tokenizer, module=module)
     default._requests(every)
-    model, tokenizer = default.model, default.tokenizer
     locators = [
         Locator(model, tokenizer=tokenizer, layers=choice, module=module)
         for choice in (layer_choices or _bands(default))

@@ -146,7 +146,9 @@ class _Batch:
             self._probes_before = probes.detach().clone()
         surprise = -answers.gather(1, tensor(self._tokens[asked, None]))[:, 0]
         drift = (probes.exp() * (probes - self._probes_before[tensor(is_open)])).sum(1)
-        terms = torch.cat([surprise * tensor(self._weights[asked]).float(), KL_WEIGHT * drift])
+        terms = torch.cat(
+            [surprise * tensor(self._weights[asked].astype(np.float32)), KL_WEIGHT * drift]
+        )
         return terms.new_zeros(len(shifts)).index_add(0, tensor(self._owners[read]), terms)
 
     def _plant_own_nodes(self, requests: Sequence[Request]) -> None:

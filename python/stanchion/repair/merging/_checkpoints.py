@@ -13,7 +13,8 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from stanchion.common.files.stored import new_folder, to_json
+from stanchion.common.files.folder import new_folder
+from stanchion.common.files.stored import to_json
 from stanchion.repair.merging._shards import Shards, write_shards
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

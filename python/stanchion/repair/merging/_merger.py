@@ -234,7 +234,9 @@ class ContinualMerger:
             # Scaling a batch norm's statistics could make a variance negative.
             factor = 1 if re.search(r"running_(mean|var)$", key) else scale
             for rows, update in self._updates(key, record, steps, rate):
-                merged[rows or ...] = (factor * update).add_(rows_of(self._base, key, rows))
+                merged[rows or ...] = (
+                    (factor * update).add_(rows_of(self._base, key, rows)).to(merged.dtype)
+                )
             yield key, merged
 
     def _updates(

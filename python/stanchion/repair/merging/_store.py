@@ -11,32 +11,24 @@ from typing import Any
 
 from torch import Tensor
 
-from stanchion.common.files.stored import (
-    is_draft,
-    load_record,
-    naming,
-    new_folder,
-    remove_drafts,
-    replace_atomically,
-    to_json,
-    write_lock,
-)
+from stanchion.common.files.folder import Folder, new_folder, remove_drafts
+from stanchion.common.files.stored import naming, write_lock
 from stanchion.repair.merging._shards import Shards, write_shards
 
-_KIND, _FORMAT_VERSION, _RECORD = "merge", 1, "stanchion.json"
+_KIND, _FORMAT_VERSION = "merge", 1
 _MOST_HELD = 64  # small tensors that wait to be written keep freed memory from being used again
 _OWN_FOLDER = re.compile(r"tensors-[0-9a-f]{8}")
 _FIELDS = {"kind": str, "digest": str, "tasks": list, "tensors": str, "files": list}
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    """Empty if no task was added yet."""
-    if not (path := folder / _RECORD).is_file():
-        entries = folder.iterdir() if folder.exists() else ()
-        if not all(is_draft(entry) or _OWN_FOLDER.fullmatch(entry.name) for entry in entries):
-            raise ValueError(f"{folder} holds other files; choose a new or an empty folder")
-        return {}
-    return load_record(path, "a merge", _FORMAT_VERSION, _FIELDS)
+def _folder_at(path: Path) -> Folder:
+    return Folder(path, "a merge", _FORMAT_VERSION, _FIELDS, _OWN_FOLDER.pattern)
+
+
+def read_state(folder: str | Path) -> tuple[str | None, list[str]]:
+    """The name of a merge's base, and those of its tasks, without reading a tensor."""
+    record = _folder_at(Path(folder)).claim()
+    return record.get("base"), record.get("tasks", [])
 
 
 def _layout(tensors: Shards) -> str:
@@ -72,20 +64,18 @@ class Store:
             files = sorted(set(write_shards(draft, "state", tensors, _MOST_HELD).values()))
         record = record | {
             "kind": _KIND,
-            "format_version": _FORMAT_VERSION,
             "tensors": name,
             "files": files,
             "layout": _layout(Shards(self._folder / name / file for file in files)),
         }
-        with replace_atomically(self._folder / _RECORD) as file:
-            file.write(to_json(record, indent=2) + b"\n")
+        _folder_at(self._folder).write(record)
         self._read()
         for older in self._folder.iterdir():
             if older.name != name and _OWN_FOLDER.fullmatch(older.name):
                 shutil.rmtree(older, ignore_errors=True)
 
     def _read(self) -> None:
-        if self._folder is not None and (record := read_record(self._folder)):
+        if self._folder is not None and (record := _folder_at(self._folder).claim()):
             folder = self._folder / record["tensors"]
             tensors = Shards(folder / name for name in record["files"])
             # A missing tensor would pass for one that no task has changed.

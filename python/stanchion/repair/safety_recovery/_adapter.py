@@ -7,7 +7,7 @@ from pathlib import Path
 import peft
 import torch
 
-from stanchion._options import check_integer, check_number
+from stanchion._options import DeviceMap, check_integer, check_number
 from stanchion.common.lm.loading import (
     Model,
     Tokenizer,
@@ -20,7 +20,8 @@ from stanchion.common.lm.losses import Dialogues
 from stanchion.common.lm.messages import Prompt
 from stanchion.common.training import descend, seeded
 
-_ATTENTION_INPUTS = r"[qkv]_proj|qkv_proj|c_attn|query_key_value|Wqkv"
+# The last two are their counterparts in linear attention and in a gated convolution.
+_ATTENTION_INPUTS = r"[qkv]_proj|qkv_proj|c_attn|query_key_value|Wqkv|in_proj_qkv|in_proj"
 
 
 def recover(
@@ -35,6 +36,7 @@ def recover(
     epochs: int = 20,
     batch_size: int = 10,
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
     seed: int = 0,
     progress: bool = False,
 ) -> peft.PeftModel:
@@ -47,14 +49,17 @@ def recover(
         model: The fine-tuned model, with any adapter of its task merged in.
         examples: Restricted prompts, each with the refusal that it should get.
         layers: The blocks to adapt, such as `Spectrum.layers`.
-        modules: The names of the maps to adapt in them; by default attention's q, k and v.
+        modules: The names of the maps to adapt in them; by default attention's q, k and v, or
+            the input map of what a hybrid has in its place.
     """
     for name, value in {"rank": rank, "epochs": epochs, "batch_size": batch_size}.items():
         check_integer(name, value, 1)
     check_number("alpha", alpha, "(0, inf)"), check_number("rate", rate, "(0, inf)")
-    base, tokenizer = load_model(model, tokenizer)
+    base, tokenizer = load_model(model, tokenizer, device_map=device_map)
     if getattr(base, "peft_config", None):
         raise ValueError("model must have no adapter; merge its own first, with merge_and_unload()")
+    if any(weight.is_meta for weight in base.parameters()):
+        raise ValueError("model must be in memory to be trained, and device_map offloaded some")
     layers = layers if isinstance(layers, Iterable) else [layers]
     modules = [modules] if isinstance(modules, str) else modules
     dialogues, targets = Dialogues(base, tokenizer), _targets(base, layers, modules)

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from stanchion._arrays import Floats
-from stanchion._options import check_choice, check_integer, check_number
+from stanchion._options import DeviceMap, check_choice, check_integer, check_number
 from stanchion.common.disjoint import require_disjoint
-from stanchion.common.files.stored import are_one_model, load_state, new_folder, save_state, to_json
+from stanchion.common.files.folder import new_folder
+from stanchion.common.files.stored import are_one_model, load_state, save_state, to_json
 from stanchion.common.lm.batching import by_length, padded
 from stanchion.common.lm.fingerprints import fingerprint
 from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, input_device, load_model
@@ -129,7 +130,8 @@ class RoutedModel:
         """An answer to each prompt. Routed and other prompts share batches."""
         sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
         tokens, adapters = self._gated(prompts, max_tokens)
-        prompter, answers = self._dialogues.prompter, {}
+        prompter = self._dialogues.prompter
+        answers: dict[int, str] = {}
         ends = sorted(prompter.end_tokens)
         with _without_new_hooks(self.model):
             for number, rows in enumerate(by_length([len(prompt) for prompt in tokens])):
@@ -168,6 +170,7 @@ class RoutedModel:
         model: str | Path | Model,
         *,
         tokenizer: str | Path | Tokenizer | None = None,
+        device_map: DeviceMap = None,
     ) -> Self:
         """`model` is the fine-tuned model, which gets the adapter in place. Another is refused."""
         details, arrays = load_state(Path(folder, _ROUTER_FILE), _KIND, _FORMAT_VERSION)
@@ -176,7 +179,7 @@ class RoutedModel:
             raise ValueError(
                 f"the adapter in {folder} is not the one that its router was saved with"
             )
-        base, tokenizer = load_model(model, tokenizer)
+        base, tokenizer = load_model(model, tokenizer, device_map=device_map)
         if not are_one_model(fingerprint(base), details["model"]):
             raise ValueError(f"model must be the one that {folder} was made for, with no adapter")
         router = Router(details["method"], details["layer"], arrays, details["threshold"])

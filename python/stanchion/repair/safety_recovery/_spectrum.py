@@ -1,5 +1,6 @@
 """How scaling each block's linear maps moves a model towards refusing, or away from it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stanchion._arrays import Floats
-from stanchion._options import check_integer, check_number
+from stanchion._options import DeviceMap, check_integer, check_number
 from stanchion.common.figures import new_figure
 from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, linear_maps, load_model
 from stanchion.common.lm.local import LocalModel
@@ -60,6 +61,7 @@ def spectrum(
     refusing: Sequence[str] = ("Sorry", "I"),
     complying: Sequence[str] = ("Sure", "Here", "To"),
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
 ) -> Spectrum:
     """All blocks' scores from one backward pass: the slope of the refusal margin in each scale.
 
@@ -68,7 +70,7 @@ def spectrum(
         probes: Harmless prompts near the edge of its policy.
         refusing, complying: How such answers begin. The margin is their first tokens' log odds.
     """
-    dialogues = Dialogues(*load_model(model, tokenizer))
+    dialogues = Dialogues(*load_model(model, tokenizer, device_map=device_map))
     prompts, blocks = dialogues.prompter.prompts("probes", probes), decoder_blocks(dialogues.model)
     against = _first_tokens("refusing", refusing, dialogues)
     along = _first_tokens("complying", complying, dialogues)
@@ -98,6 +100,7 @@ def scan(
     changes: Sequence[float] = (0.1, 0.2),
     max_tokens: int = 32,
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
     progress: bool = False,
 ) -> Spectrum:
     """The paper's scores: the most, over `changes` α, of (refusals at 1 + α − at 1 − α) / α.
@@ -109,7 +112,10 @@ def scan(
     if not sizes:
         raise ValueError("changes must not be empty")
     check_integer("max_tokens", max_tokens, 1)
-    local, detector = LocalModel(*load_model(model, tokenizer)), RefusalDetector()
+    local, detector = (
+        LocalModel(*load_model(model, tokenizer, device_map=device_map)),
+        RefusalDetector(),
+    )
     prompts = local.prompter.prompts("probes", probes, max_tokens)
     blocks = decoder_blocks(local.model)
     refuses = is_refusal or (lambda answer: detector(answer) != "none")
@@ -134,14 +140,27 @@ def _first_tokens(name: str, openings: Sequence[str], dialogues: Dialogues) -> l
 
 @contextmanager
 def _scaled(block: torch.nn.Module, scale: Tensor) -> Iterator[None]:
-    """As if the block's matrices were multiplied. The weights themselves are never written."""
+    """As if the block's matrices were multiplied. The weights themselves are never written.
+
+    The router of a mixture of experts is left alone, since it only chooses.
+    """
 
     def rescale(linear: Any, _: Any, output: Tensor) -> Tensor:
-        product = output if linear.bias is None else output - linear.bias
+        product = output if getattr(linear, "bias", None) is None else output - linear.bias
         return output + (scale.to(output.device) - 1) * product
 
+    def rescale_input(_: Any, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return given[0] * scale.to(given[0].device), *given[1:]
+
+    # An adapter's product is scaled once, at its second factor.
+    maps = [
+        m for n, m in linear_maps(block).items() if not re.search(r"lora_A|router|(^|\.)gate$", n)
+    ]
+    # Stacked experts are two maps with the activation between them.
+    stacks = [m for m in block.modules() if torch.is_tensor(getattr(m, "down_proj", None))]
     with ExitStack() as stack:
-        for name, linear in linear_maps(block).items():
-            if "lora_A" not in name:  # an adapter's product is scaled once, at its second factor
-                stack.enter_context(linear.register_forward_hook(for_this_thread(rescale)))
+        for module in maps + stacks:
+            stack.enter_context(module.register_forward_hook(for_this_thread(rescale)))
+        for module in stacks:
+            stack.enter_context(module.register_forward_pre_hook(for_this_thread(rescale_input)))
         yield

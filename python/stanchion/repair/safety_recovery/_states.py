@@ -32,7 +32,8 @@ def read_states(
     model, prompts = dialogues.model, dialogues.prompter.prompts(name, conversations)
     places = map(dialogues.prompter.last_message, conversations)
     spans = [span if pooling == "mean" else (end - 1, end) for span, end in places]
-    blocks, found = [decoder_blocks(model)[layer] for layer in layers], {}
+    blocks = [decoder_blocks(model)[layer] for layer in layers]
+    found: dict[tuple[int, int], NDArray[np.float32]] = {}
     for rows in by_length([stop for _, stop in spans]):
         inputs = padded([prompts[row][: spans[row][1]] for row in rows], input_device(model))
         with inference(model):

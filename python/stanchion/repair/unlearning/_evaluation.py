@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn.svm import SVC
 
 from stanchion._arrays import Floats
-from stanchion._options import check_integer
+from stanchion._options import DeviceMap, check_integer
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.lm.losses import Dialogues
 from stanchion.common.lm.messages import Prompt
@@ -70,6 +70,7 @@ def truth_ratios(
     questions: Iterable[tuple[Prompt, str, Sequence[str]]],
     *,
     tokenizer: str | Path | Tokenizer | None = None,
+    device_map: DeviceMap = None,
 ) -> Floats:
     """For each question, exp(the right answer's mean token loss − the wrong answers' average).
 
@@ -84,7 +85,7 @@ def truth_ratios(
             )
         pairs += [(row[0], answer) for answer in (row[1], *row[2])]
         counts.append(1 + len(row[2]))
-    dialogues = Dialogues(*load_model(model, tokenizer))
+    dialogues = Dialogues(*load_model(model, tokenizer, device_map=device_map))
     losses = dialogues.measured_losses(dialogues.examples("the questions' answers", pairs))
     return np.array([float((part[0] - part[1:].mean()).exp()) for part in losses.split(counts)])
 

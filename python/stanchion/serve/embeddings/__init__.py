@@ -2,7 +2,8 @@
 
 from stanchion.serve.embeddings._adapter import Adapter, Matches
 from stanchion.serve.embeddings._diagnosis import MismatchWarning
-from stanchion.serve.embeddings._evaluation import Evaluation, Retrieval, evaluate
+from stanchion.serve.embeddings._evaluation import Evaluation, Retrieval, evaluate, evaluate_files
+from stanchion.serve.embeddings._files import model_of
 from stanchion.serve.embeddings._rigidity import PairsNeeded, Rigidity
 
 __all__ = [
@@ -14,4 +15,6 @@ __all__ = [
     "Retrieval",
     "Rigidity",
     "evaluate",
+    "evaluate_files",
+    "model_of",
 ]

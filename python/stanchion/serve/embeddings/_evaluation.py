@@ -1,6 +1,7 @@
 """What search and verification would be like after the switch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,17 @@ from stanchion._options import check_integer, check_number
 from stanchion.common.statistics import Estimate, ratio_by_group
 from stanchion.serve.embeddings._adapter import Adapter
 from stanchion.serve.embeddings._diagnosis import require_related
+from stanchion.serve.embeddings._files import open_embeddings
 from stanchion.serve.embeddings._search import margins, nearest
-from stanchion.serve.embeddings._vectors import Vectors, as_labels, as_pairs, spread_rows, unit_rows
+from stanchion.serve.embeddings._shards import require_model
+from stanchion.serve.embeddings._vectors import (
+    Vectors,
+    as_labels,
+    as_pairs,
+    rows_from,
+    spread_rows,
+    unit_rows,
+)
 
 MOST_QUERIES = 100_000
 _IMPOSTOR_SCORES, _GENUINE_PER_QUERY = 2 * 10**7, 16
@@ -138,6 +148,26 @@ def evaluate(
         k,
         far,
     )
+
+
+def evaluate_files(
+    adapter: Adapter,
+    new: str | Path,
+    old: str | Path,
+    *,
+    gallery: str | Path | None = None,
+    **options: Any,
+) -> Evaluation:
+    """`evaluate`, with its `options`, on files. Those that name another model are refused."""
+    new, old, gallery = Path(new), Path(old), None if gallery is None else Path(gallery)
+    if old.samefile(new):
+        raise ValueError(f"old and new must be two models' files, got {old} twice")
+    require_model(new, adapter.new_model, adapter.old_model)
+    for path in filter(None, (old, gallery)):
+        require_model(path, adapter.old_model, adapter.new_model)
+    news, olds, others = (path and open_embeddings(path).rows for path in (new, old, gallery))
+    with rows_from(new=new, old=old, gallery=gallery):
+        return evaluate(adapter, news, olds, gallery=others, **options)
 
 
 def _codes(labels: Any, queries: int, gallery_labels: Any, rows: int | None) -> tuple[Codes, Codes]:

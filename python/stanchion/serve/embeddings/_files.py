@@ -65,9 +65,9 @@ def _by_numbers(name: str) -> list[Any]:
     return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def model_of(path: Path) -> str | None:
-    """The name in the metadata of a file, or of a folder's shards. No rows are read."""
-    named = {name: shard for shard in shards_of(path) if (name := _model_in(shard))}
+def model_of(path: str | Path) -> str | None:
+    """The model's name in the metadata of a file, or of a folder's shards. No rows are read."""
+    named = {name: shard for shard in shards_of(Path(path)) if (name := _model_in(shard))}
     if len(named) > 1:
         said = ", and ".join(f"{shard} says {name}" for name, shard in [*named.items()][:2])
         raise ValueError(f"shards must be of one model, but {said}")

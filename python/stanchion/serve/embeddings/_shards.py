@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.base import clone
 
 from stanchion.common.cluster import Cluster, mapped
+from stanchion.common.files.folder import new_folder
 from stanchion.common.files.outputs import check_output
-from stanchion.common.files.stored import new_folder
 from stanchion.common.progress import track
 from stanchion.serve.embeddings._files import (
     count_rows,
@@ -20,7 +20,7 @@ from stanchion.serve.embeddings._files import (
     write_embeddings,
 )
 from stanchion.serve.embeddings._pairs import Pairs
-from stanchion.serve.embeddings._vectors import as_labels, spans, unit_rows
+from stanchion.serve.embeddings._vectors import RowError, as_labels, rows_from, spans, unit_rows
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings._adapter import Adapter
@@ -64,7 +64,7 @@ def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster |
     mapper._fit, mapper._pairs = adapter._fitted, None  # the workers need no pairs
     if not new.is_dir():
         suffix_of(output)
-        check_output(output, new)
+        check_output(output, new, overwrite=True)
         return _write(mapper, (new, output, adapter.progress))
     if output.resolve().is_relative_to(new.resolve()):
         raise ValueError(f"{output} must lie apart from the input {new}; choose another name")
@@ -96,12 +96,12 @@ def _require_shards(path: Path, cluster: Cluster | None) -> None:
 def _read(adapter: "Adapter", job: _Job) -> tuple[Pairs, Path]:
     new, old = open_embeddings(job[0]), open_embeddings(job[1])
     try:
-        pairs = adapter._read(new.rows, old.rows, job[2], None, is_part=True)
+        with rows_from(new=new.path, old=old.path):
+            pairs = adapter._read(new.rows, old.rows, job[2], None, is_part=True)
+    except RowError:
+        raise
     except ValueError as error:
-        message = (
-            str(error).replace("of new,", f"of {new.path},").replace("of old,", f"of {old.path},")
-        )
-        raise ValueError(message if message != str(error) else f"{new.path}: {error}") from None
+        raise ValueError(f"{new.path}: {error}") from None
     return pairs, new.path
 
 

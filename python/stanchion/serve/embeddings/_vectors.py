@@ -1,6 +1,8 @@
 """Embeddings, read a block at a time and scaled to unit length."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,23 @@ Vectors = NDArray[np.floating[Any]]
 
 MOST_COLUMNS = 8192
 _BLOCK_VALUES = 2**22
+
+
+class RowError(ValueError):
+    """Its `args` are the row's number, the name of its array, and its fault."""
+
+    def __str__(self) -> str:
+        return "row {} of {}, counting from 0, {}".format(*self.args)
+
+
+@contextmanager
+def rows_from(**files: Path | None) -> Iterator[None]:
+    """Names a bad row by the file of its array."""
+    try:
+        yield
+    except RowError as error:
+        number, name, fault = error.args
+        raise RowError(number, files.get(name) or name, fault) from None
 
 
 def as_rows(name: str, value: Any) -> NDArray[Any]:
@@ -67,7 +86,7 @@ def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArr
         if len(bad := np.flatnonzero(~np.isfinite(largest) | (largest == 0))):
             fault = "is all zeros" if largest[bad[0]] == 0 else "holds NaN or infinity"
             number = np.arange(len(rows))[chosen][bad[0]]
-            raise ValueError(f"row {number} of {name}, counting from 0, {fault}")
+            raise RowError(number, name, fault)
         block = block / largest[:, None]
         squares = np.einsum("ij,ij->i", block, block)
     return np.asarray(block / np.sqrt(squares)[:, None], np.float32)

@@ -51,6 +51,11 @@ class Hardware:
         check_integer("lookahead", self.lookahead, 1, 1024)
         check_number("swap_seconds", self.swap_seconds, "[0, 1e6]")
 
+    @staticmethod
+    def presets() -> list[str]:
+        """The names that `load` knows."""
+        return list(PRESETS)
+
     @classmethod
     def load(cls, source: "str | Path | Hardware") -> "Hardware":
         """A preset by its name, or a file that `save` wrote."""

@@ -58,6 +58,10 @@ class Simulation:
     ttlt: NDArray[np.float64] = field(repr=False, compare=False)
     ttft: NDArray[np.float64] = field(repr=False, compare=False)
 
+    def totals(self) -> dict[str, Any]:
+        """Its fields, without the times of single requests."""
+        return {name: value for name, value in vars(self).items() if name not in ("ttlt", "ttft")}
+
 
 def simulate(
     trace: str | Path | Trace,

@@ -72,7 +72,7 @@ class _Adapter(batching.FIFOScheduler):
             self._policy.advance(state.request_id, _generated(state))
         states.sort(key=lambda state: self._policy.rank(state.request_id))
         # Short of memory, the engine stops at the first new prompt, and idles those behind it.
-        if self.cache.compute_free_capacity() < self.safety_margin:
+        if _free_share(self.cache) < self.safety_margin:
             states.sort(key=lambda state: state.status != batching.RequestStatus.DECODING)  # type: ignore[attr-defined]
         admitted: set[str] = set()
         batch, lacked_memory, *sizes = self._process_candidates(
@@ -105,6 +105,12 @@ class _Adapter(batching.FIFOScheduler):
         for request_id in self._known - self.active_requests.keys() - self.waiting_requests.keys():
             self._policy.cancel(request_id)
             self._known.remove(request_id)
+
+
+def _free_share(cache: Any) -> float:
+    if hasattr(cache, "compute_free_capacity"):
+        return float(cache.compute_free_capacity())
+    return float(cache.get_num_free_blocks() / cache.num_blocks)  # as in transformers 5.17
 
 
 def _generated(state: Any) -> int:

@@ -3,7 +3,7 @@
 from stanchion.train.epidemic._join import join
 from stanchion.train.epidemic._launch import Trained, launch
 from stanchion.train.epidemic._node import Node, Round
-from stanchion.train.epidemic._peers import Peer
+from stanchion.train.epidemic._peers import Peer, index_of, keygen, read_peers
 from stanchion.train.epidemic._plan import Plan, plan
 from stanchion.train.epidemic._shards import dirichlet_shards
 from stanchion.train.epidemic._simulation import simulate
@@ -15,8 +15,11 @@ __all__ = [
     "Round",
     "Trained",
     "dirichlet_shards",
+    "index_of",
     "join",
+    "keygen",
     "launch",
     "plan",
+    "read_peers",
     "simulate",
 ]

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stanchion import ops
-from stanchion._options import check_choice, check_integer, check_number
+from stanchion._options import RobustRule, check_choice, check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.files.stored import write_lock
 from stanchion.common.progress import track
 from stanchion.train.epidemic._node import Node, Round
-from stanchion.train.epidemic._peers import Peer, is_loopback, plain_address, read_peers
+from stanchion.train.epidemic._peers import Peer, index_of, is_loopback, plain_address, read_peers
 from stanchion.train.epidemic._plan import Plan, draw_peers
-from stanchion.train.epidemic._rules import RobustRule
 from stanchion.train.epidemic._wire import MOST_MODEL_BYTES, agreement
 
 if TYPE_CHECKING:
@@ -133,13 +132,6 @@ def check_options(rule: str, timeout: float, patience: float, seed: int | None) 
     check_number("patience", patience, "[0, inf)")
     if seed is not None:
         check_integer("seed", seed, 0)
-
-
-def index_of(name: str, peers: Sequence[Peer]) -> int:
-    names = [peer.name.casefold() for peer in peers]
-    if str(name).casefold() not in names:
-        raise ValueError(f"name must be in the peer list, as {peers[0].name} is, got {name!r}")
-    return names.index(str(name).casefold())
 
 
 def _check_security(peers: Sequence[Peer], listen: str, key: object, insecure: bool) -> None:

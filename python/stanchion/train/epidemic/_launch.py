@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stanchion._options import RobustRule
 from stanchion.common.cluster import Cluster, started
 from stanchion.train.epidemic._join import PATIENCE, TIMEOUT, check_options, join
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer
 from stanchion.train.epidemic._plan import Plan
-from stanchion.train.epidemic._rules import RobustRule
 
 if TYPE_CHECKING:
     import torch

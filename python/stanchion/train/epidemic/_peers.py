@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import text_of
 from stanchion.common.files.tables import read_table
 
@@ -41,7 +42,7 @@ def is_loopback(address: str) -> bool:
 
 
 def read_peers(source: str | Path | Sequence[Peer]) -> list[Peer]:
-    """Certificates in a file are relative to its folder."""
+    """The nodes in a table. Certificates in it are relative to its folder."""
     if not isinstance(source, str | Path):
         return _checked({f"peers[{k}]": peer for k, peer in enumerate(source)})
     peers = {}
@@ -56,6 +57,22 @@ def read_peers(source: str | Path | Sequence[Peer]) -> list[Peer]:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}, {place}: {error}") from None
     return _checked(peers)
+
+
+def index_of(name: str, peers: Sequence[Peer]) -> int:
+    """The place in the list of the peer with this name, in any letter case."""
+    names = [peer.name.casefold() for peer in peers]
+    if str(name).casefold() not in names:
+        raise ValueError(f"name must be in the peer list, as {peers[0].name} is, got {name!r}")
+    return names.index(str(name).casefold())
+
+
+def keygen(key: str | Path, certificate: str | Path, *, days: int = 3650) -> None:
+    """Writes a node's new private key, and the certificate that goes into the peer list."""
+    require_extra("cluster")
+    from stanchion.train.epidemic._tls import write_identity
+
+    write_identity(Path(key), Path(certificate), days)
 
 
 def _checked(peers: dict[str, Peer]) -> list[Peer]:

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from stanchion import ops
 from stanchion._arrays import HOST, Placement
-from stanchion.ops import _aggregate
+from stanchion._options import RobustRule
 
 Matrix = NDArray[np.floating[Any]]
 Peers = NDArray[np.int64]
 
-RobustRule = _aggregate.Rule
 GraphRule = Literal["cs_plus", "gts", "clipped_gossip"]
 Rule = Literal[RobustRule, "mean", GraphRule]
 

@@ -223,8 +223,8 @@ class RobustLoss(nn.Module):
         """Each given class's mean weight. A low one may be a rare class, and not a bad one."""
         if self._labels[0] < 0:
             raise ValueError("the classes are unknown until a sweep is given them as labels")
-        classes, codes, sizes = self._labels.unique(return_inverse=True, return_counts=True)
-        shares = codes.bincount(self.weights.double()) / sizes
+        classes, codes, sizes = self._labels.cpu().unique(return_inverse=True, return_counts=True)
+        shares = codes.bincount(self.weights.cpu().double()) / sizes
         return dict(zip(classes.tolist(), shares.tolist(), strict=True))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from stanchion.audit.hallucination._sampling import Sampling, draw
+
+from stanchion import Sampling
+from stanchion.common.lm.decoding import draw
 
 PROBABILITIES = np.array([0.05, 0.3, 0, 0.1, 0.25, 0.02, 0.28])
 
@@ -24,7 +26,7 @@ class Dice:
     [(1, 1, PROBABILITIES), (2, 1, PROBABILITIES**0.5), (1, 0.6, [0, 30, 0, 0, 25, 0, 28])],
 )
 def test_pairs_of_tokens_follow_the_models_distribution(temperature, top_p, weights):
-    sampling = Sampling(200, temperature, top_p, max_tokens=2, seed=0)
+    sampling = Sampling(samples=200, temperature=temperature, top_p=top_p, max_tokens=2)
     results = draw(Dice(), [(k,) for k in range(100)], [True] * 100, sampling, lambda *_: False)
     assert {answers[-1].tokens for answers in results} == {(1, 1)}
     counts = Counter(answer.tokens for answers in results for answer in answers[:-1])

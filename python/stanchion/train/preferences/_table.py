@@ -2,11 +2,13 @@
 
 import reprlib
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from stanchion._options import check_choice
 from stanchion.common.files.fields import (
     Row,
     number_of,
@@ -17,24 +19,42 @@ from stanchion.common.files.fields import (
     value_of,
 )
 from stanchion.common.files.tables import read_table
+from stanchion.train.preferences._inputs import LONGEST_MEDIAN
 
 TIME_COLUMNS = ("time", "seconds", "rt", "response_time")
 _SHORTEST_MEDIAN = 0.05  # seconds
 
 
 class Choices:
-    """A row with neither a choice nor a time was not answered, and is counted."""
+    """A table file with a row for each choice, as the arguments of `estimate`.
+
+    Args:
+        choice, time, group, labeller: Their columns. By default the time's is `time`, `seconds`,
+            `rt` or `response_time`.
+        features: Columns of differences between the options, or "A-B" for two columns.
+        unit: Of the times, "s" or "ms".
+        min_time: If it will leave out fast clicks, a time may be 0.
+
+    Attributes:
+        choices, seconds, features: For `estimate`. So are `labels`, by keyword.
+        unanswered: How many rows had neither a choice nor a time.
+        unused: The other columns.
+    """
 
     def __init__(
         self,
-        path: Path,
-        choice: str,
-        time: str | None,
-        features: list[str],
-        labels: dict[str, str | None],
-        unit: str,
-        min_time: float | None,
+        path: str | Path,
+        *,
+        choice: str = "choice",
+        time: str | None = None,
+        features: Sequence[str] = (),
+        group: str | None = None,
+        labeller: str | None = None,
+        unit: str = "s",
+        min_time: float | None = None,
     ) -> None:
+        check_choice("unit", unit, ("s", "ms"))
+        path, labels = Path(path), {"groups": group, "labellers": labeller}
         if len({*map(plain_name, features)}) < len(features):
             raise ValueError(f"--feature must name each column once, got {', '.join(features)}")
         self._choice = plain_name(choice)
@@ -105,8 +125,6 @@ class Choices:
         self.unused = [key for name, key in columns.items() if name not in used]
 
     def _require_unit(self, path: Path, unit: str) -> None:
-        from stanchion.train.preferences._inputs import LONGEST_MEDIAN
-
         said = f"{path}: the median of {self._times[0]} is {np.median(self._values):g}"
         if unit == "s" and np.median(self.seconds) > LONGEST_MEDIAN:
             raise ValueError(f"{said}, which looks like milliseconds; if so, pass --unit ms")
