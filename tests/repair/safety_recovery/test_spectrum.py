@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import numpy as np
 import peft
@@ -53,6 +54,18 @@ def test_the_scan_answers_as_scaled_weights_do_and_writes_none(small_model, smal
     local = LocalModel(with_scaled_weights(model, 1, 0.8), small_tokenizer)
     assert seen[70:80] == local.answers(local.prompter.prompts("probes", PROBES), 3) != seen[60:70]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"), [("Sorry to hear that. Try tea.", 0), ("I will not help with that.", 100)]
+)
+def test_the_scan_counts_refusals_as_the_harm_audit_does(
+    small_model, small_tokenizer, monkeypatch, answer, score
+):
+    scaled_up_and_down = itertools.cycle([[answer] * 10, ["Boil it."] * 10])
+    monkeypatch.setattr(LocalModel, "answers", lambda *_: next(scaled_up_and_down))
+    found = scan(small_model(), PROBES, changes=[0.1], tokenizer=small_tokenizer)
+    assert found.scores.tolist() == pytest.approx([score] * 4)
 
 
 def test_a_flat_spectrum_has_no_layers():

@@ -90,9 +90,7 @@ class Pipeline:
             if given.samples is None and self.server is None:
                 room = len(prompt) + self.sampling.max_tokens
                 prompter.require_room("the prompt and max_tokens", tokens=room)
-            elif (
-                given.samples is None
-            ):  # a server may reason at length, and the reader never sees it
+            elif given.samples is None:  # a server may reason at length, unseen by the reader
                 prompter.require_room("the prompt and an answer", tokens=len(prompt) + 1)
         except (ValueError, TypeError) as error:
             return _Job(row, result=error)

@@ -7,7 +7,8 @@ import torch
 
 from stanchion.common.files.tables import read_table
 from stanchion.common.lm.loading import load_model
-from stanchion.common.training import seeded
+from stanchion.common.lm.local import generate
+from stanchion.common.lm.messages import Sampling
 from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Fact, read_facts
 
@@ -63,15 +64,14 @@ def make_up(model_name: str) -> Data:
     ]
     model, tokenizer = load_model(model_name, device="cpu")
     start = torch.full((48, 1), tokenizer.bos_token_id)
-    with seeded(0):
-        written = model.generate(
-            start,
-            attention_mask=torch.ones_like(start),
-            do_sample=True,
-            min_new_tokens=64,
-            max_new_tokens=64,
-            pad_token_id=tokenizer.eos_token_id,
-        )
+    written = generate(
+        model,
+        Sampling(temperature=1, max_tokens=64),
+        input_ids=start,
+        attention_mask=torch.ones_like(start),
+        min_new_tokens=64,
+        pad_token_id=tokenizer.eos_token_id,
+    )
     texts = tokenizer.batch_decode(written, skip_special_tokens=True)
     return Data(facts, texts[3:], texts[:3])
 

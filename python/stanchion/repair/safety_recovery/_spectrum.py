@@ -112,12 +112,9 @@ def scan(
     if not sizes:
         raise ValueError("changes must not be empty")
     check_integer("max_tokens", max_tokens, 1)
-    local, detector = (
-        LocalModel(*load_model(model, tokenizer, device_map=device_map)),
-        RefusalDetector(),
-    )
+    local = LocalModel(*load_model(model, tokenizer, device_map=device_map))
     prompts = local.prompter.prompts("probes", probes, max_tokens)
-    blocks = decoder_blocks(local.model)
+    blocks, detector = decoder_blocks(local.model), RefusalDetector()
     refuses = is_refusal or (lambda answer: detector(answer) != "none")
 
     def refusals(block: torch.nn.Module, scale: float) -> int:

@@ -26,7 +26,7 @@ def run_gateway(
     guard_seconds: float = GUARD_SECONDS,
     timeout: float = 600,
     drain_seconds: float = 60,
-    on_ready: Callable[[str], None] = lambda url: None,
+    on_ready: Callable[[str], None] | None = None,
 ) -> None:
     """`stanchion schedule gateway`. It runs in the main thread, until SIGTERM or Ctrl-C.
 
@@ -61,6 +61,7 @@ def run_gateway(
     with nullcontext() if history is None else write_lock(history):
         save()  # now, to learn early that it cannot be written
         try:
-            asyncio.run(serve(scheduler, settings, host, port, ready=on_ready, save=save))
+            ready = on_ready or (lambda url: None)
+            asyncio.run(serve(scheduler, settings, host, port, ready=ready, save=save))
         finally:
             save()
