@@ -48,7 +48,7 @@ def test_fitted_hardware_can_be_simulated(stanchion, tmp_path):
         (["simulate", TRACE, "--kv-tokens", 300], "can never fit"),
         (["simulate", TRACE, "--load", 0], "--load must be"),
         (["compare", TRACE, "--loads", "high"], "--loads must be"),
-        (["compare", TRACE, "--figure", "curves.csv"], "--figure must end in"),
+        (["compare", TRACE, "--figure", "curves.csv"], "must end in .png"),
     ],
 )
 def test_a_mistake_is_named(stanchion, arguments, message):

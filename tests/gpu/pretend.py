@@ -65,6 +65,8 @@ class PretendGpu(TorchFunctionMode):
 
         options.pop("driver", None)  # of an SVD, which the CPU refuses
         inputs = _tensors(args, options)
+        if name == "grad":  # each gradient lies where its input does
+            inputs = _tensors(args[1])
         if name in ("__getitem__", "__setitem__") and _is_there(args[0]):
             inputs = [args[0], *(value for value in args[2:] if isinstance(value, torch.Tensor))]
         is_there = any(map(_is_there, inputs))

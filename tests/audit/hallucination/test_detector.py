@@ -182,6 +182,7 @@ def test_a_row_does_not_depend_on_its_neighbours_but_on_the_seed(smollm):
 def test_the_prompt_runs_once_and_reading_stops_at_the_layer(smollm):
     model, tokenizer = smollm
     detector = Detector(model, instruction="", max_tokens=2, top_p=0.01)
+    detector.score("Why?")  # which includes the trial of the route
     seen = {0: [], 14: [], 15: []}
     hooks = [
         model.model.layers[k].mlp.register_forward_hook(lambda _, x, y, n=n: n.append(y.shape[1]))

@@ -118,7 +118,7 @@ def _whole_model(
 
 def _causal_class(name: str) -> Any:
     """Some that also take images, such as Mistral 3, are not listed among the causal models."""
-    with suppress(OSError, ValueError):  # loading it then names the fault
+    with suppress(OSError, ValueError, TypeError, AttributeError):  # loading then names the fault
         if adapter := find_adapter_config_file(name):
             name = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or name
         kind = transformers.PreTrainedConfig.get_config_dict(name)[0].get("model_type")
