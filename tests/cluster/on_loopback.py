@@ -90,8 +90,8 @@ def test_detect_equals_one_process_even_if_a_worker_is_killed(
     stanchion(*command, tmp_path / "many.jsonl", "--ray", address, "--workers", 2)
 
     class Mortal(hallucination.Detector):
-        def score_rows(self, rows):
-            for row in super().score_rows(rows):
+        def _scored(self, rows):
+            for row in super()._scored(rows):
                 if row["id"] == 100:
                     die_once()
                 yield row

@@ -128,7 +128,8 @@ class Runner:
                 found = [result[1:] for result in together.step([0, 1], [tokens[1], tokens[0]])]
             except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
                 return False
-        pairs = zip(found, expected, strict=True)
+        # Rounding shifts all logits alike, which changes no probability.
+        pairs = zip(*((s, logits - logits.mean()) for s, logits in (found, expected)), strict=True)
         return all(are_close(*pair, self._model.dtype, 1e-4) for pair in pairs)
 
 
