@@ -24,7 +24,8 @@ test-slow: .venv/installed-test .venv/torchcfm
 	$(PYTEST) -m slow
 
 test-lowest: .venv/installed-test .venv/lowest
-	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m 'not slow' $(MODEL_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTEST) -p xdist.plugin -m 'not slow' $(MODEL_TESTS)
 
 # The object detector needs torchvision, and with it a torch of its own: about 6 GB.
 test-vision: .venv/vision/installed
