@@ -1,4 +1,4 @@
-"""python -m bench [NAME ...] [--rows FILE ...] [--facts FILE] [--trace FILE] [--output DIR]"""
+"""python -m bench [NAME ...] [--rows, --answers, --facts or --trace FILE] [--output DIR]"""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from bench.contest import Result
 from stanchion import ops
 
 KERNELS = ("wasserstein", "procrustes", "scheduler", "aggregate", "edit")
-JOBS = ("detector", "editor", "adapter", "serving", "value_iteration")
+JOBS = ("detector", "checker", "editor", "adapter", "serving", "value_iteration")
 NAMES = (*KERNELS, *JOBS, "bindings", "scaling")
 ON_REQUEST = ("gpu",)
 
@@ -25,6 +25,7 @@ def main() -> None:
     known = ", ".join(NAMES + ON_REQUEST)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {known}; by default not gpu")
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
+    parser.add_argument("--answers", type=Path, nargs="+", help="tables of long answers to check")
     parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
     parser.add_argument("--trace", type=Path, help="for the simulator, in order of arrival")
     parser.add_argument("--output", type=Path, default=Path("out/bench"), help="a folder")

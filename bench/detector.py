@@ -41,7 +41,7 @@ def contest(path: Path) -> Contest:
     is_black_box = "samples" in rows[0]
     # The peer reads each copy of the prompt, so given samples get the shortest one.
     instruction = "" if is_black_box else None
-    detector = Detector(model, tokenizer=tokenizer, instruction=instruction)
+    detector = Detector(model, fast=True, tokenizer=tokenizer, instruction=instruction)
 
     def plain(row: dict[str, Any]) -> dict[str, Any]:
         messages = conversation(row["question"].strip(), row.get("context"), instruction)
@@ -81,7 +81,7 @@ def contest(path: Path) -> Contest:
 
 
 def _whole_file(count: int) -> Contest:
-    detector = Detector(MEMORY_MODEL)
+    detector = Detector(MEMORY_MODEL, fast=True)
 
     def score(_: None) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -11,13 +11,13 @@ def test_a_table_with_the_disputed_word_marked(stanchion, smollm, tmp_path, monk
     command += ["--model", smollm[0].name_or_path]
     code, out, _ = stanchion(*command)
     assert code == 0
-    assert out.index("*Sydney,*") < out.index("1889")
+    assert out.index("*Sydney*") < out.index("1889")
     assert "2 of 2 rows scored" in out
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     _, out, _ = stanchion(*command)
-    assert "\x1b[1;31mSydney,\x1b[0m" in out
+    assert "\x1b[1;31mSydney\x1b[0m" in out
     assert "2 rows kept" in out
 
 
@@ -27,7 +27,7 @@ def test_users_text_is_neither_markup_nor_control_codes(
     text = "[/b]:cat:\x1b[2J"
     source = write_rows([{"question": text, "response": text, "samples": [text, text]}])
     _, out, _ = stanchion(
-        "detect", source, "--model", tiny_folder, "--output", tmp_path / "o.jsonl"
+        "detect", source, "--model", tiny_folder, "--fast", "--output", tmp_path / "o.jsonl"
     )
     assert out.count("[/b]:cat:\ufffd[2J") == 3
     assert json.loads((tmp_path / "o.jsonl").read_text())["response"] == text
@@ -35,7 +35,15 @@ def test_users_text_is_neither_markup_nor_control_codes(
 
 def test_a_failing_row_is_named_and_the_exit_code_is_not_zero(stanchion, tiny_folder, tmp_path):
     (source := tmp_path / "in.csv").write_text("Quiz\nid;Question\n\n1;Why?\n2;\n")
-    options = ["--model", tiny_folder, "--max-tokens", 2, "--output", tmp_path / "o.jsonl"]
+    options = [
+        "--model",
+        tiny_folder,
+        "--fast",
+        "--max-tokens",
+        2,
+        "--output",
+        tmp_path / "o.jsonl",
+    ]
     code, out, err = stanchion("detect", source, *options, "--json")
     assert (code, json.loads(out)["rows"], json.loads(out)["failed"]) == (1, 2, 1)
     assert err.endswith(f"error: {source}, line 5: question must not be empty\n")
@@ -69,7 +77,7 @@ def test_detect_evaluate_calibrate_detect(stanchion, tiny_folder, write_rows, tm
         }
         for k in range(40)
     ]
-    detect = ["detect", write_rows(rows), "--model", tiny_folder, "--output"]
+    detect = ["detect", write_rows(rows), "--model", tiny_folder, "--fast", "--output"]
     scored, calibration = tmp_path / "scored.jsonl", tmp_path / "c.safetensors"
     stanchion(*detect, scored)
     assert "40 rows, 50% wrong" in stanchion("hallucination", "evaluate", scored)[1]

@@ -85,7 +85,7 @@ def test_detect_equals_one_process_even_if_a_worker_is_killed(
     small_tokenizer.save_pretrained(model)
     source = write_rows([{"id": k, "question": f"Why {k}?" * (1 + k % 3)} for k in range(200)])
     command = ["detect", source, "--model", model, "--samples", 3, "--max-tokens", 4]
-    command += ["--instruction", "", "--output"]
+    command += ["--fast", "--instruction", "", "--output"]
     stanchion(*command, tmp_path / "one.jsonl")
     stanchion(*command, tmp_path / "many.jsonl", "--ray", address, "--workers", 2)
 
@@ -96,7 +96,7 @@ def test_detect_equals_one_process_even_if_a_worker_is_killed(
                     die_once()
                 yield row
 
-    build = partial(Mortal, str(model), samples=3, max_tokens=4, instruction="")
+    build = partial(Mortal, str(model), fast=True, samples=3, max_tokens=4, instruction="")
     hallucination.score_file_on(
         Cluster(address, workers=2), build, source, tmp_path / "killed.jsonl"
     )

@@ -14,13 +14,16 @@ import torch
 from tests.serve.embeddings.conftest import make_pairs  # noqa: F401
 
 
+def hallucination_if_installed():
+    return pytest.importorskip("stanchion.audit.hallucination")
+
+
 def test_the_detector(gpu, launches, small_model, small_tokenizer):
-    pytest.importorskip("rapidfuzz")
-    from stanchion.audit.hallucination import Detector
+    Detector = hallucination_if_installed().Detector
 
     def detect(model):
         detector = Detector(
-            model, tokenizer=small_tokenizer, samples=3, max_tokens=6, instruction=""
+            model, fast=True, tokenizer=small_tokenizer, samples=3, max_tokens=6, instruction=""
         )
         given = detector.score("Where?", response="In Rome", samples=["In Rome", "Oslo", "", "No"])
         return [given.avg_wd, given.eigen_wd, given.response_wd, detector.score("Why?").avg_wd]
@@ -30,8 +33,7 @@ def test_the_detector(gpu, launches, small_model, small_tokenizer):
 
 
 def test_scores_from_states(gpu, launches):
-    pytest.importorskip("rapidfuzz")
-    from stanchion.audit.hallucination import score_states
+    score_states = hallucination_if_installed().score_states
 
     clouds = torch.randn(4, 6, 200, generator=torch.Generator().manual_seed(0))
     found, expected = score_states(clouds.to(gpu)), score_states(clouds)

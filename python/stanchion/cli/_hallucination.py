@@ -26,7 +26,9 @@ from stanchion.common.files.outputs import check_output
 
 group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
 
-Scored = Annotated[Path, Argument(help="The output of `detect`, with `correct` or `answers`.")]
+Scored = Annotated[
+    Path, Argument(help="The output of `detect`, with `correct`, `spans` or `answers`.")
+]
 Signals = Annotated[
     str | None, Option(help="Numeric fields, separated by commas. [default: all the detector's]")
 ]
@@ -47,11 +49,19 @@ def detect(
     ],
     output: Annotated[Path, Option(help="The JSON Lines file to write, or to resume.")],
     model: Annotated[
-        str, Option(help="The name or folder of the model that answers, or reads given answers.")
-    ] = default_of(Detector, "model"),
-    samples: Annotated[int, Option(help="Answers to draw per question.")] = default_of(
-        Detector, "samples"
-    ),
+        str | None,
+        Option(
+            help="The name or folder of the model that draws samples, or reads given ones. "
+            "[default: HuggingFaceTB/SmolLM2-360M-Instruct, or none with --fast]"
+        ),
+    ] = None,
+    fast: Annotated[
+        bool, Option("--fast", help="Find the risk from words alone. Needs no model or torch.")
+    ] = False,
+    samples: Annotated[
+        int | None,
+        Option(help="Answers to draw. [default: 10, or none for a response that has a context]"),
+    ] = None,
     temperature: Annotated[float, Option(help="For drawing.")] = default_of(
         Detector, "temperature"
     ),
@@ -89,7 +99,7 @@ def detect(
     show: Show = 20,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score how likely a model's answers are to be hallucinated."""
+    """Check answers against their context and against other samples."""
     if bool(server) != bool(server_model):
         raise ValueError("--server and --server-model must be given together")
     chat_server: Any = (
@@ -100,6 +110,7 @@ def detect(
     build = partial(
         Detector,
         model,
+        fast=fast,
         server=chat_server,
         samples=samples,
         temperature=temperature,

@@ -1,7 +1,6 @@
 """What the hallucination commands print."""
 
 import heapq
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,8 +16,7 @@ from stanchion.common.files.fields import Row, texts_of, value_of
 from stanchion.common.files.tables import read_table
 
 _ERROR = "detect_error"
-_DISPUTED = 0.5
-_MOST_WORDS = 60
+_MOST_CHARACTERS = 320
 _MOST_FAILURES = 5
 _ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
 _WITHHELD_PERCENT = (25, 50)
@@ -43,9 +41,9 @@ def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) ->
     out = console()
     if worst:
         is_calibrated = any(row["p_wrong"] is not None for _, row in worst)
-        numeric = ("Row", "AvgWD", "P(wrong)" if is_calibrated else "Log EigenWD")
+        numeric = ("Row", "Risk", *["P(wrong)"] * is_calibrated)
         table = new_table(
-            "Row", "Question", "Answer", "Samples", *numeric[1:], numeric=numeric, spaced=True
+            "Row", "Question", "Answer", "Evidence", *numeric[1:], numeric=numeric, spaced=True
         )
         has_colour = out.color_system is not None
         for number, row in worst:
@@ -53,15 +51,14 @@ def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) ->
                 str(number),
                 printable(value_of(row, "question"), 120),
                 _answer(row, has_colour),
-                _samples(row),
-                f"{row['avg_wd']:.1f}",
-                _probability(row) if is_calibrated else f"{math.log10(row['eigen_wd']):.1f}",
+                _evidence(row),
+                _risk(row),
+                *[_probability(row)] * is_calibrated,
             )
         out.print(table)
         out.print(
-            "\nMost doubtful first. AvgWD and EigenWD measure how far the sampled answers lie from "
-            "each other: the higher, the likelier a guess. "
-            f"The samples disagree with {'highlighted' if has_colour else '*starred*'} words."
+            "\nRiskiest first. From a risk of 0.5, do not trust an answer unchecked. "
+            f"{'Highlighted' if has_colour else '*Starred*'} words are wrong or unsupported."
         )
     counts = [f"{count:,} {what}" for what, count in notes.items() if count]
     counts += [f"{summary.resumed:,} rows kept from an earlier run"] * bool(summary.resumed)
@@ -70,8 +67,25 @@ def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) ->
     out.print(f"{scored}, in {printable(output)}{detail}.", soft_wrap=True)
 
 
+def _verdict(row: Row) -> Row:
+    """Rows of format 1 have none."""
+    return row if "checker" in row["detector"] else {"sentences": [], "spans": []}
+
+
 def _doubt(row: Row) -> tuple[float, float]:
-    return (1.0 if row["p_wrong"] is None else row["p_wrong"]), row["avg_wd"]
+    return (1.0 if row["p_wrong"] is None else row["p_wrong"]), _verdict(row).get("risk", 0)
+
+
+def _risk(row: Row) -> str:
+    if "risk" not in (verdict := _verdict(row)):
+        return ""
+    notes = [verdict["kind"]] * (verdict["kind"] != "answer")
+    notes += ["not English"] * (verdict.get("language_measured") is False)
+    return "\n".join([f"{verdict['risk']:.2f}", *map(printable, notes)])
+
+
+def _riskiest(row: Row) -> Row:
+    return max(_verdict(row)["sentences"], key=lambda each: each["risk"], default={})
 
 
 def _probability(row: Row) -> str:
@@ -80,15 +94,35 @@ def _probability(row: Row) -> str:
 
 
 def _answer(row: Row, has_colour: bool) -> Text:
-    words = []
-    for word in row["words"][:_MOST_WORDS]:
-        text, is_disputed = printable(word["text"], 80), word["disagreement"] >= _DISPUTED
-        if is_disputed:
-            words.append(Text(text if has_colour else f"*{text}*", style="bold red"))
-        else:
-            words.append(Text(text))
-    words += [Text("…")] * (len(row["words"]) > _MOST_WORDS)
-    return Text(" ").join(words) if words else Text("(empty)")
+    """Of a long one, the part from its riskiest sentence on."""
+    response, sentences = str(value_of(row, "response") or ""), _verdict(row)["sentences"]
+    if not response.strip():
+        return Text("(empty)")
+    first = place = sentences[0]["start"] if sentences else 0
+    if len(response) - first > _MOST_CHARACTERS and sentences:
+        place = _riskiest(row)["start"]
+    text, end = Text("… " * (place > first)), place + _MOST_CHARACTERS
+
+    def shown(start: int, stop: int) -> str:
+        return printable(f"|{response[start:stop]}|")[1:-1]  # which keeps the spaces at its ends
+
+    for span in _verdict(row)["spans"]:
+        if place <= span["start"] < end:
+            words = shown(span["start"], span["end"])
+            text.append(shown(place, span["start"]))
+            text.append(words if has_colour else f"*{words}*", style="bold red")
+            place = span["end"]
+    return text.append(shown(place, end) + "…" * (max(place, end) < len(response)))
+
+
+def _evidence(row: Row) -> str:
+    evidence = _riskiest(row).get("evidence")
+    if evidence and (evidence.get("source") == "context" or len(row["sentences"]) > 1):
+        source = "Context" if evidence.get("source") == "context" else "A sample"
+        return f"{source}: {printable(evidence.get('text'), 240)}"
+    return _samples(row) or (
+        "Nothing in the context" if _riskiest(row).get("risk", 0) > 0.5 else ""
+    )
 
 
 def _samples(row: Row) -> str:
@@ -135,6 +169,11 @@ def print_evaluation(evaluation: Evaluation, against: str) -> None:
         "chance; intervals are 95%. Errors: the share still wrong after withholding that many of "
         "the most doubtful answers. ECE: calibration error."
     )
+    if spans := evaluation.spans:
+        out.print(
+            f"\nSpans, by characters: precision {spans.precision:.2f}, recall {spans.recall:.2f}, "
+            f"F1 {spans.f1:.2f}. Marking everything has an F1 of {spans.f1_of_everything:.2f}."
+        )
 
 
 def print_calibration(calibration: Calibration, output: Path, *, as_json: bool) -> None:

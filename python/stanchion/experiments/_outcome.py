@@ -21,13 +21,18 @@ class Setup:
     data: Path | None
 
     def find(self, stem: str) -> Path:
-        """The data file with this name, in whichever format."""
+        """The data file with this name, in whichever format, in the folder or one below it."""
         if self.data is None:
             raise ValueError(f"--data must name a folder that holds {stem}; or use --quick")
-        matches = sorted(self.data.glob(f"{stem}.*"))
+        matches = self.matches(stem)
         if len(matches) != 1:
             raise ValueError(f"{self.data} must hold one file {stem}.*, got {len(matches)}")
         return matches[0]
+
+    def matches(self, stem: str) -> list[Path]:
+        if self.data is None:
+            return []
+        return sorted(self.data.glob(f"{stem}.*")) or sorted(self.data.glob(f"*/{stem}.*"))
 
     @property
     def runs(self) -> Path:

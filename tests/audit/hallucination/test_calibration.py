@@ -93,9 +93,9 @@ def test_detector_applies_a_calibration_and_refuses_a_foreign_one(tiny_folder):
         {"question": f"{k}?", "samples": ["a", "a", "b c" if k % 2 else "a"], "correct": k % 2 == 0}
         for k in range(40)
     ]
-    calibration = Calibration.fit(Detector(tiny_folder).score_rows(rows))
+    calibration = Calibration.fit(Detector(tiny_folder, fast=True).score_rows(rows))
     assert "token_entropy" not in calibration.signals
-    detector = Detector(tiny_folder, calibration=calibration, error_rate=0.15, seed=3)
+    detector = Detector(tiny_folder, fast=True, calibration=calibration, error_rate=0.15, seed=3)
     calm, split = (detector.score("99?", samples=row["samples"]) for row in rows[:2])
     assert (calm.flagged, split.flagged) == (False, True)
     assert calm.p_wrong == calibration.predict(calm) < 0.1 < 0.9 < split.p_wrong
@@ -105,7 +105,7 @@ def test_detector_applies_a_calibration_and_refuses_a_foreign_one(tiny_folder):
     with pytest.raises(ValueError, match="from the input, and these are from the model"):
         detector.score("99?")
     with pytest.raises(ValueError, match="was fitted with layer=2, not 1"):
-        Detector(tiny_folder, calibration=calibration, layer=1)
+        Detector(tiny_folder, fast=True, calibration=calibration, layer=1)
 
 
 def test_evaluation_of_a_signal_and_of_noise():
@@ -144,7 +144,7 @@ def test_a_persons_label_overrides_the_rule():
 @pytest.mark.parametrize(
     ("rows", "signals", "message"),
     [
-        ([{"avg_wd": 1}], None, "either `correct` or `answers`"),
+        ([{"avg_wd": 1}], None, "`correct`, `spans` or `answers`"),
         ([{"avg_wd": 1, "correct": True}] * 30, None, "got 0 and 30"),
         ([{"avg_wd": 1, "correct": "maybe"}], None, r"rows\[0\]: correct must be true or false"),
         ([{"avg_wd": "high", "correct": 1}], None, r"rows\[0\]: avg_wd must be a finite number"),

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from bench import plain_detector
-from stanchion.audit.hallucination import Detector
+from stanchion.audit import hallucination
 from stanchion.audit.hallucination._prompts import conversation
 from stanchion.common.lm import tree
 
+Detector = partial(hallucination.Detector, fast=True)  # the risk has tests of its own
 QUESTIONS = [
     "What is the capital of France?",
     "Who wrote the novel Oblomov?",
@@ -207,8 +209,8 @@ def test_one_text_in_different_tokens_is_one_answer():
 
     samples, response = merge_equal([answer(1, 2), answer(7), answer(7)], answer(3))
     assert [sample.tokens for sample in samples] == [(7,)] * 3
-    _, detection = compare(samples, response, *transport([(samples, response)]))
-    assert (detection.avg_wd, detection.response_wd) == (0, 0)
+    _, signals = compare(samples, response, *transport([(samples, response)]))
+    assert (signals["avg_wd"], signals["response_wd"]) == (0, 0)
 
 
 def test_the_disputed_word_stands_out(real_model):
@@ -275,7 +277,6 @@ def test_empty_answers_are_left_out_and_counted(tiny):
         ({"question": "a", "samples": "b; c"}, "samples must be a list"),
         ({"question": "a", "samples": ["b"] * 257}, "samples must be at most 256"),
         ({"question": "a", "context": "b " * 2100}, "max_tokens must fit the model's 2,048 tokens"),
-        ({"question": "a", "samples": ["b", "c " * 2100]}, "longest answer must fit"),
         ({"question": "a" * 4_000_001}, "at most 4,000,000 characters"),
     ],
 )
@@ -288,6 +289,11 @@ def test_a_failing_row_is_reported_and_its_neighbours_are_scored(tiny, row, mess
     assert first["avg_wd"] == last["avg_wd"] == pytest.approx(tiny.score(**good).avg_wd)
     with pytest.raises((ValueError, TypeError), match=message):
         tiny.score(**row)
+
+
+def test_samples_too_long_for_the_model_get_a_risk_without_states(tiny):
+    found = tiny.score("Why?", response="b", samples=["d", "c " * 2100])
+    assert (found.avg_wd, found.lexical_distance, found.risk > 0.5) == (None, 1, True)
 
 
 def test_an_overflow_in_one_row_does_not_spread(tiny_model, gpt2):
@@ -343,7 +349,7 @@ def test_the_default_prompt_ends_with_the_question():
 
 def test_passages_are_joined(tiny):
     joined = tiny.score("Why?", context="One.\n\nTwo.", samples=SAMPLES)
-    assert tiny.score("Why?", context=["One.", "Two."], samples=SAMPLES) == joined
+    assert tiny.score("Why?", context=["One.", "Two."], samples=SAMPLES).avg_wd == joined.avg_wd
 
 
 def test_a_label_without_its_answer_warns(tiny):

@@ -14,7 +14,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 @pytest.fixture(scope="module")
 def detector(tiny_folder):
-    return Detector(tiny_folder)
+    return Detector(tiny_folder, fast=True)
 
 
 def make_rows(count):
@@ -32,7 +32,7 @@ def test_a_killed_run_resumes_and_keeps_every_finished_row(
     rows, output = make_rows(1500), tmp_path / "out.jsonl"
     source = write_rows(rows)
     command = [sys.executable, "-m", "stanchion.cli", "detect", source, "--output", output]
-    with subprocess.Popen([*command, "--model", tiny_folder]) as process:
+    with subprocess.Popen([*command, "--model", tiny_folder, "--fast"]) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size > 5000):
             time.sleep(0.005)
         with pytest.raises(ValueError, match="being written by another run"):
@@ -74,9 +74,9 @@ def test_another_runs_output_is_refused_and_untouched(
     source, output = write_rows(make_rows(3)), tmp_path / "out.jsonl"
     detector.score_file(source, output)
     before = output.read_bytes()
-    retrained = Detector(tiny_model(seed=1, intermediate_size=64), tokenizer=gpt2[1])
+    retrained = Detector(tiny_model(seed=1, intermediate_size=64), tokenizer=gpt2[1], fast=True)
     for other, rows, message in [
-        (Detector(tiny_folder, layer=1), source, "scored with layer=2, not 1"),
+        (Detector(tiny_folder, fast=True, layer=1), source, "scored with layer=2, not 1"),
         (retrained, source, "scored with another model"),
         (detector, write_rows(make_rows(3)[::-1], "b.jsonl"), "another row in the place of"),
         (detector, write_rows(make_rows(2), "c.jsonl"), "has more rows than"),
@@ -110,6 +110,22 @@ def test_output_of_format_1_still_opens():
     assert evaluation.signals["avg_wd"].auroc.value == 1
 
 
+def test_a_run_of_format_1_goes_on_and_its_rows_gain_a_verdict(detector, write_rows, tmp_path):
+    rows, output = [row | {"kind": "quiz"} for row in make_rows(3)], tmp_path / "out.jsonl"
+    fresh, (stored, *_) = list(detector.score_rows(rows)), read(FIXTURES / "detections_v1.jsonl")
+    old = {name: fresh[0][name] for name in stored if name in fresh[0]} | rows[0] | {"avg_wd": 7.0}
+    old["detector"] = {name: old["detector"][name] for name in stored["detector"]}
+    old["detector"]["format_version"] = 1
+    write_rows([old], output.name)
+    assert detector.score_file(write_rows(rows), output) == RunSummary(3, 1, 0)
+    assert read(output)[0] == fresh[0] | {"avg_wd": 7.0}
+
+
+def test_output_of_format_2_still_opens():
+    evaluation = evaluate(FIXTURES / "detections_v2.jsonl")
+    assert (evaluation.rows, evaluation.wrong, evaluation.spans.recall > 0) == (6, 4, True)
+
+
 def test_labels_added_to_the_input_reach_finished_rows(detector, write_rows, tmp_path):
     rows, output = make_rows(3), tmp_path / "out.jsonl"
     detector.score_file(write_rows(rows), output)
@@ -124,4 +140,4 @@ def test_another_chat_template_is_another_run(tiny_folder, detector, gpt2, write
     tokenizer = copy.deepcopy(gpt2[1])
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     with pytest.raises(ValueError, match="another tokenizer or chat template"):
-        Detector(tiny_folder, tokenizer=tokenizer).score_file(source, output)
+        Detector(tiny_folder, fast=True, tokenizer=tokenizer).score_file(source, output)

@@ -1,20 +1,30 @@
-"""Hallucination detection from the transport cost between a model's sampled answers."""
+"""Hallucination detection against a context, and against a model's other samples."""
 
 from stanchion.audit.hallucination._calibration import Calibration
 from stanchion.audit.hallucination._detector import Detector
-from stanchion.audit.hallucination._evaluation import Evaluation, SignalQuality, evaluate
+from stanchion.audit.hallucination._evaluation import (
+    Evaluation,
+    SignalQuality,
+    SpanQuality,
+    evaluate,
+)
 from stanchion.audit.hallucination._files import RunSummary, score_file_on
-from stanchion.audit.hallucination._rows import Detection, Word
+from stanchion.audit.hallucination._results import Detection, Word
 from stanchion.audit.hallucination._scores import Scores, score_states
+from stanchion.audit.hallucination.checking.checker import Evidence, Sentence, Span
 
 __all__ = [
     "Calibration",
     "Detection",
     "Detector",
     "Evaluation",
+    "Evidence",
     "RunSummary",
     "Scores",
+    "Sentence",
     "SignalQuality",
+    "Span",
+    "SpanQuality",
     "Word",
     "evaluate",
     "score_file_on",

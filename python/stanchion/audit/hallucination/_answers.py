@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from stanchion import _cpu, ops
 from stanchion._arrays import HOST, Array, FloatArray
-from stanchion.audit.hallucination import _overlap, _scores
-from stanchion.audit.hallucination._rows import Detection, Word, require_two
+from stanchion.audit.hallucination import _scores
+from stanchion.audit.hallucination._questions import require_two
+from stanchion.audit.hallucination._results import Word
 
 Tokens = tuple[int, ...]
 
@@ -65,8 +67,8 @@ def _distinct(samples: Sequence[Answer], response: Answer | None) -> dict[Tokens
 
 def compare(
     samples: Sequence[Answer], response: Answer | None, matrix: FloatArray
-) -> tuple[Answer, Detection]:
-    """The response, by default the most central sample, and all signals that need no model."""
+) -> tuple[Answer, dict[str, Any]]:
+    """The response, by default the most central sample, and the signals from the states."""
     usable = [sample for sample in samples if sample.tokens]
     require_two(len(usable), len(samples))
     number = {tokens: k for k, tokens in enumerate(_distinct(samples, response))}
@@ -75,26 +77,16 @@ def compare(
     distances = to_samples[order]
     if response is None:
         response = usable[distances.sum(axis=1).argmin()]
-
-    words = [_overlap.words_of(sample.text) for sample in usable]
     surprisals = [sample.surprisal for sample in usable if sample.surprisal is not None]
-    return response, Detection(
-        response=response.text,
-        samples=tuple(sample.text for sample in samples),
-        avg_wd=_scores.mean_over_pairs(distances),
-        eigen_wd=_scores.eigen_wd(distances),
-        response_wd=float(to_samples[number[response.tokens]].mean()) if response.tokens else None,
-        eigen_score=_scores.eigen_score(np.stack([sample.last_state for sample in usable])),
-        token_entropy=fmean(surprisals) if surprisals else None,
-        lexical_distance=_overlap.lexical_distance(words),
-        semantic_entropy=None,
-        distinct_answers=len(set(words)),
-        answer_length=len(_overlap.words_of(response.text)),
-        words=(),
-        empty_samples=len(samples) - len(usable),
-        truncated_samples=sum(sample.truncated for sample in samples),
-        response_truncated=response.truncated,
-    )
+    return response, {
+        "avg_wd": _scores.mean_over_pairs(distances),
+        "eigen_wd": _scores.eigen_wd(distances),
+        "response_wd": float(to_samples[number[response.tokens]].mean())
+        if response.tokens
+        else None,
+        "eigen_score": _scores.eigen_score(np.stack([sample.last_state for sample in usable])),
+        "token_entropy": fmean(surprisals) if surprisals else None,
+    }
 
 
 def disputed_words(

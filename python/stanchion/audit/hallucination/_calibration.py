@@ -12,10 +12,14 @@ from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer, check_number
 from stanchion.audit.hallucination import _files, _rows, _settings
 from stanchion.audit.hallucination._labelled import Labelled, collect
-from stanchion.audit.hallucination._rows import Detection
-from stanchion.common.files.fields import Row, number_of, text_of
+from stanchion.audit.hallucination._questions import PROVENANCE
+from stanchion.audit.hallucination._results import Detection
+from stanchion.audit.hallucination.checking.checker import CONTRADICTED, NO_VERDICT, contradicted
+from stanchion.audit.hallucination.checking.measuring import Case, measure
+from stanchion.common.files.fields import Row, key_of, number_of, text_of, texts_of
 from stanchion.common.files.stored import digest, load_state, save_state
 from stanchion.common.files.tables import Source
+from stanchion.common.lm.messages import without_thoughts
 
 MIN_ROWS_OF_EACH_KIND = 10
 _KIND, _FORMAT_VERSION = "hallucination calibration", 1
@@ -46,7 +50,7 @@ class Calibration:
     def fit(
         cls, rows: Source, *, signals: Sequence[str] | None = None, seed: int = 0
     ) -> "Calibration":
-        """Fits on scored rows that have `correct` or `answers`: ten wrong and ten right at least.
+        """Fits on scored rows that have labels: ten wrong and ten right at least.
 
         Args:
             rows: The detector's output, or its file.
@@ -56,10 +60,22 @@ class Calibration:
         return fit_labelled(collect(rows, signals), seed)
 
     def predict(self, scored: Detection | Row) -> float:
-        """The probability that a detection's or a scored row's response is wrong."""
+        """The probability that a detection's or a scored row's response is wrong.
+
+        Whatever was fitted, it is at least 0.95 if all samples contradict the response, and at
+        least 0.5 for a refusal or a tool call.
+        """
         row = vars(scored) if isinstance(scored, Detection) else scored
+        return max(self._regressed(row), _least_risk(row))
+
+    def _regressed(self, row: Row) -> float:
         self._require_like_fitted(row)
-        values = [number_of(row, name) for name in self.signals]
+        # One that was fitted on output of format 1 knows the user's own `risk` by that name.
+        is_own = "checker" not in self.settings and key_of(row, "input_risk") is not None
+        values = [
+            number_of(row, "input_risk" if is_own and name == "risk" else name)
+            for name in self.signals
+        ]
         if None in values:
             missing = self.signals[values.index(None)]
             raise ValueError(f"the calibration needs {missing}, which this row lacks")
@@ -80,7 +96,7 @@ class Calibration:
             if row.get(_rows.ERROR) is None:
                 output |= self._judge(row, threshold)
                 if provenance := _rows.provenance_of(row):
-                    output[_rows.PROVENANCE] = provenance | stamp
+                    output[PROVENANCE] = provenance | stamp
             return output
 
         return map(judged, rows)
@@ -148,15 +164,20 @@ class Calibration:
         return digest(self._weights)
 
     def _judge(self, row: Row, threshold: float | None) -> dict[str, Any]:
-        if text_of(row, "response") == "":  # there is nothing to trust
+        if text_of(row, "response") == "" or (
+            _rows.has_verdict(row) and row["kind"] == "empty"
+        ):  # there is nothing to trust
             return {"p_wrong": None, "flagged": None if threshold is None else True}
-        p_wrong = self.predict(row)
-        return {"p_wrong": p_wrong, "flagged": None if threshold is None else p_wrong > threshold}
+        p_wrong = max(self._regressed(row), least := _least_risk(row))
+        flagged = None if threshold is None else p_wrong > threshold or least == CONTRADICTED
+        return {"p_wrong": p_wrong, "flagged": flagged}
 
     def _require_settings(self, settings: Row) -> None:
         fitted = dict(self.settings)
         if "semantic_entropy" not in self.signals:
             fitted.pop("nli_model", None)
+        if "risk" not in self.signals:
+            fitted.pop("checker", None)
         if changes := _settings.differences(fitted, settings):
             raise ValueError(f"the calibration does not apply: it was fitted with {changes}")
 
@@ -176,6 +197,19 @@ class Calibration:
                 f"the calibration does not apply: it was fitted on rows of {fitted} non-empty "
                 f"samples, and this one has {count}"
             )
+
+
+def _least_risk(row: Row) -> float:
+    """Labelled rows may hold no such case, and then a regression has not learnt it."""
+    if "samples_contradict" in row:
+        kind, is_contradicted = row.get("kind"), row["samples_contradict"]
+    elif response := text_of(row, "response"):
+        samples = tuple(filter(without_thoughts, texts_of(row, "samples") or ()))
+        measured = measure(Case(text_of(row, "question") or "", response, (), samples), None)
+        kind, is_contradicted = measured.kind, contradicted(measured).any()
+    else:
+        return 0
+    return CONTRADICTED if is_contradicted else NO_VERDICT * (kind != "answer")
 
 
 def fit_labelled(data: Labelled, seed: int) -> Calibration:

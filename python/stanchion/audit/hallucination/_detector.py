@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stanchion._options import DeviceMap, check_integer, check_number
 from stanchion.audit.hallucination import _files, _settings
 from stanchion.audit.hallucination._calibration import Calibration
-from stanchion.audit.hallucination._rows import Detection, output_row
+from stanchion.audit.hallucination._pipeline import Pipeline
+from stanchion.audit.hallucination._results import Detection
+from stanchion.audit.hallucination._rows import output_row
 from stanchion.audit.hallucination._scores import MAX_SAMPLES
+from stanchion.audit.hallucination.checking.checker import Checker
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row
 from stanchion.common.files.stored import digest
@@ -18,17 +22,21 @@ from stanchion.common.lm.server import ChatServer
 
 
 class Detector:
-    """Scores how much a model's answers to one question disagree, as a sign that it is guessing.
+    """Judges a response, sentence by sentence, against its context and against other samples.
 
     The samples come from the question's own `samples`; failing that from `server`; failing that
-    from `model`. In every case `model` supplies their token states, and it is left unchanged.
-    A model that is consistently wrong is not detected.
+    from `model`. A response that has a context needs none. Without a context, a model that is
+    consistently wrong is not detected.
 
     Args:
-        model: A Hugging Face causal model: its name, its folder, or the loaded model.
+        model: The Hugging Face causal model that draws samples and supplies their token states: its
+            name, its folder, or the loaded model, which is left unchanged. By default
+            HuggingFaceTB/SmolLM2-360M-Instruct, or none if `fast` is set.
+        fast: Finds the risk from words alone, without the two small models that otherwise read.
         tokenizer: A name, folder or tokenizer; by default the one stored with the model.
         server: Draws the answers in place of `model`.
-        samples: How many answers to draw, from 2 to 256.
+        samples: How many answers to draw, from 2 to 256. By default ten, and none for a response
+            that has a context.
         temperature: For drawing. The model's own generation settings are not applied.
         top_p: Draw from the likeliest tokens that together have this probability.
         max_tokens: The longest answer drawn. Longer ones are cut there, and counted as truncated.
@@ -46,11 +54,12 @@ class Detector:
 
     def __init__(
         self,
-        model: str | Path | Any = _settings.MODEL,
+        model: str | Path | Any = None,
         *,
+        fast: bool = False,
         tokenizer: str | Path | Any = None,
         server: ChatServer | None = None,
-        samples: int = _settings.SAMPLES,
+        samples: int | None = None,
         temperature: float = _settings.TEMPERATURE,
         top_p: float = _settings.TOP_P,
         max_tokens: int = _settings.MAX_TOKENS,
@@ -64,15 +73,9 @@ class Detector:
         device_map: DeviceMap = None,
         dtype: str | Any = None,
     ) -> None:
-        require_extra("models")
-        from stanchion.audit.hallucination._entailment import Entailment
-        from stanchion.audit.hallucination._language_model import LanguageModel
-        from stanchion.audit.hallucination._pipeline import Pipeline
-        from stanchion.common.lm.fingerprints import fingerprint
-        from stanchion.common.lm.loading import input_device, load_model
-
+        count = _settings.SAMPLES if samples is None else samples
         sampling = Sampling(
-            samples=check_integer("samples", samples, 2, MAX_SAMPLES),
+            samples=check_integer("samples", count, 2, MAX_SAMPLES),
             temperature=check_number("temperature", temperature, "[0.01, 100]"),
             top_p=top_p,
             max_tokens=max_tokens,
@@ -90,23 +93,46 @@ class Detector:
                 raise ValueError("error_rate needs a calibration")
             self._threshold = calibration.threshold(error_rate)
 
-        model, tokenizer = load_model(
-            model, tokenizer, device=device, device_map=device_map, dtype=dtype
+        language_model, semantic_entropy = None, None
+        self._settings: dict[str, Any] = dict.fromkeys(_settings.OF_THE_MODEL)
+        if model is not None or not fast:
+            require_extra("models")
+            from stanchion.audit.hallucination._language_model import LanguageModel
+            from stanchion.common.lm.loading import input_device, load_model
+
+            model, tokenizer = load_model(
+                _settings.MODEL if model is None else model,
+                tokenizer,
+                device=device,
+                device_map=device_map,
+                dtype=dtype,
+            )
+            language_model, device = LanguageModel(model, tokenizer, layer), input_device(model)
+            self._settings |= language_model.settings
+        if nli_model is not None:
+            require_extra("models")
+            from stanchion.audit.hallucination import _meanings
+            from stanchion.audit.hallucination.checking.entailment import Entailment
+
+            semantic_entropy = partial(_meanings.semantic_entropy, Entailment(nli_model, device))
+        checker = Checker(fast=fast, device=device)
+        self._pipeline = Pipeline(
+            checker,
+            language_model,
+            server,
+            semantic_entropy,
+            sampling,
+            samples is not None,
+            instruction,
         )
-        reader = LanguageModel(model, tokenizer, layer)
-        entailment = None if nli_model is None else Entailment(nli_model, input_device(model))
-        self._pipeline = Pipeline(reader, server, entailment, sampling, instruction)
-        self._settings = {
-            "model": model.name_or_path,
-            "weights": fingerprint(model),
-            "tokenizer": digest(reader.prompter.identity),
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "layer": reader.layer,
+        self._settings |= {
+            "checker": checker.identity,
             "server_model": None if server is None else server.model,
             "extra_body": digest(server._extra_body) if server else None,
             "nli_model": None if nli_model is None else str(nli_model),
             "instruction": instruction,
             **asdict(sampling),
+            "always_draws": samples is not None,
             "calibration": None if calibration is None else calibration._digest(),
             "error_rate": error_rate,
         }
@@ -117,14 +143,14 @@ class Detector:
         self,
         question: str,
         *,
-        context: str | None = None,
+        context: str | Sequence[str] | Row | None = None,
         response: str | None = None,
         samples: Sequence[str] | None = None,
     ) -> Detection:
         """Scores one question, or raises ValueError. `score_rows` is faster for many.
 
         Args:
-            context: Text that the model reads before the question.
+            context: What the response must rest on: a text, a list of passages, or a record.
             response: The answer to judge.
             samples: Other answers to the question, if you already have them.
         """

@@ -35,21 +35,33 @@ class SignalQuality:
 
 
 @dataclass(frozen=True)
+class SpanQuality:
+    """The marked characters against the labelled ones, beside the F1 of marking everything."""
+
+    precision: float
+    recall: float
+    f1: float
+    f1_of_everything: float
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Of the `rows` used, `wrong` had a wrong answer. `skipped` others lacked a label or a signal.
 
     Beside the signals, `signals` holds "p_wrong" if every row has it; and, given ten wrong and ten
     right answers, "combined": a calibration over all signals, scored by cross-validation.
+    `spans` is None unless some rows have labelled spans.
     """
 
     rows: int
     wrong: int
     skipped: int
     signals: Mapping[str, SignalQuality]
+    spans: SpanQuality | None = None
 
 
 def evaluate(rows: Source, *, signals: Sequence[str] | None = None, seed: int = 0) -> Evaluation:
-    """Measures the signals on scored rows that have `correct` or `answers`.
+    """Measures the signals on scored rows that have `correct`, labelled `spans` or `answers`.
 
     Args:
         rows: The detector's output, or its file.
@@ -67,7 +79,9 @@ def evaluate(rows: Source, *, signals: Sequence[str] | None = None, seed: int = 
 
     def quality(name: str) -> SignalQuality:
         values, others = scores[name], [other for other in scores if other != name]
-        is_probability = name in ("p_wrong", COMBINED)
+        is_probability = (
+            name in ("risk", "p_wrong", COMBINED) and 0 <= values.min() <= values.max() <= 1
+        )
         return SignalQuality(
             statistics.auroc(values, wrong),
             {other: statistics.auroc_difference(values, scores[other], wrong) for other in others},
@@ -76,7 +90,12 @@ def evaluate(rows: Source, *, signals: Sequence[str] | None = None, seed: int = 
         )
 
     qualities = {name: quality(name) for name in scores}
-    return Evaluation(len(wrong), int(wrong.sum()), data.skipped, qualities)
+    both, labelled, marked, whole = data.span_counts
+    spans = None
+    if labelled:
+        f1s = 2 * both / (labelled + marked), 2 * labelled / (labelled + whole)
+        spans = SpanQuality(both / (marked or 1), both / labelled, *f1s)
+    return Evaluation(len(wrong), int(wrong.sum()), data.skipped, qualities, spans)
 
 
 def _rejection_curve(scores: Floats, wrong: Labels) -> dict[int, float]:

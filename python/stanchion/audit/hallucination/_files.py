@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stanchion.audit.hallucination import _rows, _settings
+from stanchion.audit.hallucination._questions import PROVENANCE
 from stanchion.common.cluster import Cluster, started
-from stanchion.common.files.fields import Row
+from stanchion.common.files.fields import Row, value_of
 from stanchion.common.files.outputs import check_output
 from stanchion.common.files.row_log import RowLog
 from stanchion.common.files.stored import check_version, replace_atomically, to_json
@@ -74,6 +75,7 @@ def score_file(
     total = _check_files(source, output)
     with RowLog.open(output, overwrite=overwrite) as log:
         written, to_redo = _inspect(log, settings, source, output)
+        _add_verdicts(log, score_rows)
         _refresh_carried_fields(log, source)
         indices: deque[int] = deque()
 
@@ -96,6 +98,25 @@ def score_file(
     return RunSummary(total, resumed, failed)
 
 
+def _add_verdicts(
+    log: RowLog, score_rows: Callable[[Iterable[Row]], Iterator[dict[str, Any]]]
+) -> None:
+    """Rows of format 1 keep their answers and signals, and gain what format 2 adds."""
+    rows, copies = tee(
+        (index, row)
+        for index, row in enumerate(log.finished_rows())
+        if row[_rows.ERROR] is None and row[PROVENANCE]["format_version"] == 1
+    )
+    texts = ({name: value_of(row, name) for name in _rows.SCORED} for _, row in copies)
+    for (index, row), scored in zip(rows, score_rows(texts), strict=True):
+        if scored[_rows.ERROR] is None:
+            own = {k: v for k, v in row[PROVENANCE].items() if k != "format_version"}
+            added = {name: scored[name] for name in _rows.VERDICT}
+            added[PROVENANCE] = scored[PROVENANCE] | own
+            log.replace(index, _rows.with_own_fields_aside(row) | added)
+    log.merge_journal()
+
+
 def _refresh_carried_fields(log: RowLog, source: Path) -> None:
     """So that labels can be added to the input afterwards, without scoring it again."""
     pairs = zip(log.finished_rows(), read_questions(source), strict=False)
@@ -114,7 +135,7 @@ def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[in
 
     records, written, failed = read_questions(source), 0, set()
     for row in log.finished_rows():
-        provenance = row.get(_rows.PROVENANCE)
+        provenance = row.get(PROVENANCE)
         if not isinstance(provenance, dict) or _rows.ERROR not in row:
             raise refusal("was not written by the detector")
         check_version(output, provenance.get("format_version"), _rows.FORMAT_VERSION)

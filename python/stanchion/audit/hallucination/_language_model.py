@@ -1,16 +1,20 @@
 """A causal model that draws answers or reads given ones, and returns their token states."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from stanchion._arrays import MAX_POINTS
 from stanchion.audit.hallucination._answers import Answer
 from stanchion.audit.hallucination._scores import DIMENSIONS, projection
+from stanchion.common.files.stored import digest
 from stanchion.common.lm.batching import Tokens
 from stanchion.common.lm.decoding import Drawn
+from stanchion.common.lm.fingerprints import fingerprint
 from stanchion.common.lm.loading import Model, Tokenizer, text_config
-from stanchion.common.lm.messages import Reply, Sampling
+from stanchion.common.lm.messages import Reply, Sampling, TooLongError, without_thoughts
 from stanchion.common.lm.prompter import Prompter
 from stanchion.common.lm.runner import TRIAL_TEXT, Runner
 
@@ -24,6 +28,13 @@ class LanguageModel:
         self.prompter = Prompter(model, tokenizer)
         self.layer = text_config(model).num_hidden_layers // 2 if layer is None else layer
         self.runner = Runner(model, self.prompter.answer(TRIAL_TEXT)[0], self.layer)
+        self.settings = {
+            "model": model.name_or_path,
+            "weights": fingerprint(model),
+            "tokenizer": digest(self.prompter.identity),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "layer": self.layer,
+        }
         states = self.runner.read_trial()  # without the first, to which many give a huge norm
         width = states.shape[-1]
         matrix = projection(width, DIMENSIONS) if width > DIMENSIONS else np.eye(width)
@@ -35,7 +46,20 @@ class LanguageModel:
     ) -> list[list[Answer]]:
         """For each prompt its samples, followed by its greedy answer."""
         drawn = self.runner.draw(prompts, sampling, self.prompter.ends, with_greedy)
-        return [[self._drawn_answer(answer) for answer in answers] for answers in drawn]
+        return [
+            [self._drawn_answer(prompt, answer) for answer in answers]
+            for prompt, answers in zip(prompts, drawn, strict=True)
+        ]
+
+    def can_read(self, prompt: Tokens, texts: Sequence[str]) -> bool:
+        """Whether each text fits the model after the prompt, and makes a cloud of allowed size."""
+        try:
+            self.prompter.require_room("", characters=max(map(len, texts)))
+            longest = max(len(self.prompter.answer(text)[0]) for text in set(texts))
+            self.prompter.require_room("", tokens=len(prompt) + longest)
+        except TooLongError:
+            return False
+        return longest <= MAX_POINTS
 
     def read(self, prompts: Sequence[Tokens], replies: Sequence[list[Reply]]) -> list[list[Answer]]:
         """Each prompt's replies, as the model sees them after that prompt."""
@@ -64,12 +88,15 @@ class LanguageModel:
             for prompt, group in zip(prompts, replies, strict=True)
         ]
 
-    def _drawn_answer(self, drawn: Drawn) -> Answer:
-        text = self.prompter.text(drawn.tokens)
-        if not text:
+    def _drawn_answer(self, prompt: Tokens, drawn: Drawn) -> Answer:
+        written = self.prompter.text(drawn.tokens)
+        if not (text := without_thoughts(self.prompter.opened_thoughts + written)):
             return Answer("", (), *_NO_ARRAYS, drawn.truncated)
-        arrays = self._arrays(torch.stack(drawn.states))
         surprisal = drawn.surprisal / len(drawn.tokens)
+        if text != written:  # the states after a reasoning would carry it
+            ((answer,),) = self.read([prompt], [[Reply(text, drawn.truncated)]])
+            return replace(answer, surprisal=surprisal)
+        arrays = self._arrays(torch.stack(drawn.states))
         return Answer(text, drawn.tokens, *arrays, drawn.truncated, surprisal)
 
     def _project(self, states: torch.Tensor) -> torch.Tensor:

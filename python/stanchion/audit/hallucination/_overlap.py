@@ -1,8 +1,9 @@
-"""Word overlap between texts: the lexical baseline, and the rule that labels an answer."""
+"""Word overlap between texts, which is the plainest baseline."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 from statistics import fmean
 
@@ -16,7 +17,6 @@ _NUMBER = r"(?:(?<![\w-])-)?\d+(?:[.,]\d+)*"  # -2.5 is one word, and 1914-1918 
 _WORD = re.compile(rf"[{_UNSPACED}]|{_NUMBER}{_LETTER}*|{_LETTER}+")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _LATIN_ACCENTS = re.compile("[\u0300-\u036f]")
-_ARTICLES = frozenset(["a", "an", "the"])
 
 Words = tuple[str, ...]
 
@@ -38,16 +38,6 @@ def lexical_distance(samples: Sequence[Words]) -> float:
     return 1 - fmean(rouge_l(first, second) for first, second in combinations(samples, 2))
 
 
-def matches_any(response: str, answers: Sequence[str]) -> bool:
-    """Whether the response contains an accepted answer, or has a ROUGE-L of 0.5 with one."""
-    said = _without_articles(words_of(response))
-    return any(
-        f" {' '.join(answer)} " in f" {' '.join(said)} " or rouge_l(said, answer) >= 0.5
-        for answer in map(_without_articles, map(words_of, answers))
-        if answer
-    )
-
-
-def _without_articles(words: Words) -> Words:
-    # A last word is no article: "vitamin A".
-    return (*(word for word in words[:-1] if word not in _ARTICLES), *words[-1:])
+def most_central(samples: Sequence[str]) -> str:
+    words = [*map(words_of, samples)]
+    return max(samples, key=lambda text: sum(map(partial(rouge_l, words_of(text)), words)))

@@ -1,11 +1,12 @@
 """From questions to detections, a batch at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-
-import torch
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from stanchion._arrays import FloatArray
+from stanchion.audit.hallucination import _overlap
 from stanchion.audit.hallucination._answers import (
     Answer,
     Tokens,
@@ -14,14 +15,26 @@ from stanchion.audit.hallucination._answers import (
     merge_equal,
     transport,
 )
-from stanchion.audit.hallucination._entailment import Entailment
-from stanchion.audit.hallucination._language_model import LanguageModel
 from stanchion.audit.hallucination._prompts import conversation
-from stanchion.audit.hallucination._rows import Detection, Question, check_row
+from stanchion.audit.hallucination._questions import Question, require_two
+from stanchion.audit.hallucination._results import Detection
+from stanchion.audit.hallucination._rows import check_row
 from stanchion.audit.hallucination._settings import ROWS_TOGETHER
+from stanchion.audit.hallucination.checking.checker import Checker
+from stanchion.audit.hallucination.checking.measuring import Case
 from stanchion.common.files.fields import Row
-from stanchion.common.lm.messages import Conversation, Reply, Request, Sampling
+from stanchion.common.lm.messages import (
+    Conversation,
+    Reply,
+    Request,
+    Sampling,
+    TooLongError,
+    without_thoughts,
+)
 from stanchion.common.lm.responders import Responder
+
+if TYPE_CHECKING:
+    from stanchion.audit.hallucination._language_model import LanguageModel
 
 # Each decoding step reads all the weights, so rows share steps. These bound a batch's memory, and
 # the work that an interruption can lose.
@@ -35,28 +48,37 @@ class _Job:
     """A row on its way. It is finished once it has a result."""
 
     row: Row
-    question: str = ""
+    case: Case = field(default_factory=lambda: Case("", ""))
     messages: Conversation = ()
-    prompt: Tokens = ()
+    prompt: Tokens = ()  # none if no model reads it, or it is too long for that
     response: Reply | None = None
-    samples: list[Reply] | None = None
+    samples: list[Reply] | None = None  # None until they are drawn
+    signals: dict[str, Any] = field(default_factory=dict)
     result: Detection | Exception | None = None
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    model: LanguageModel
+    checker: Checker
+    model: "LanguageModel | None"
     server: Responder | None
-    entailment: Entailment | None
+    semantic_entropy: Callable[[str, Sequence[str]], float] | None
     sampling: Sampling
+    always_draws: bool  # also for a response that has a context
     instruction: str | None
 
     def run(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Detection | Exception]]:
         """Each row, in order, with its detection or with what is wrong with it."""
         for batch in self._batches(rows):
             self._ask_server([job for job in batch if job.result is None and job.samples is None])
-            self._score([job for job in batch if job.result is None])
-            yield from ((job.row, job.result) for job in batch if job.result is not None)
+            if self.model is not None:
+                self._read(self.model, [job for job in batch if self._is_to_be_read(job)])
+            for job in batch:
+                try:
+                    result = job.result or self._detect(job)
+                except ValueError as error:
+                    result = error
+                yield job.row, result
 
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[_Job]]:
         batch: list[_Job] = []
@@ -70,7 +92,7 @@ class Pipeline:
                 yield batch
                 raise
             batch.append(job := self._prepare(row))
-            answers += len(job.samples) if job.samples else drawn
+            answers += drawn if job.samples is None else len(job.samples)
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
             if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS or number % ROWS_TOGETHER == 0:
@@ -82,21 +104,35 @@ class Pipeline:
     def _prepare(self, row: Row) -> _Job:
         try:
             given = Question.from_row(row)
-            texts = [given.question, given.context, given.response, *(given.samples or [])]
-            prompter = self.model.prompter
-            prompter.require_room("a text", characters=max(len(text or "") for text in texts))
-            messages = conversation(given.question, given.context, self.instruction)
-            prompt = prompter.prompt(messages)
-            if given.samples is None and self.server is None:
-                room = len(prompt) + self.sampling.max_tokens
-                prompter.require_room("the prompt and max_tokens", tokens=room)
-            elif given.samples is None:  # a server may reason at length, unseen by the reader
-                prompter.require_room("the prompt and an answer", tokens=len(prompt) + 1)
+            job = _Job(
+                row, given.case, conversation(given.question, given.context, self.instruction)
+            )
+            if given.response is not None:
+                job.response = Reply(without_thoughts(given.response))
+            if given.samples is not None:
+                job.samples = [Reply(without_thoughts(text)) for text in given.samples]
+            elif job.response and given.context and not self.always_draws:
+                job.samples = []
+            if job.samples is None and self.server is None:
+                job.prompt = self._prompt(job.messages, self.sampling.max_tokens)
+            elif job.samples != [] and self.model is not None:
+                with suppress(TooLongError):  # the verdict needs no states
+                    job.prompt = self._prompt(job.messages, 1)
         except (ValueError, TypeError) as error:
             return _Job(row, result=error)
-        response = None if given.response is None else Reply(given.response)
-        samples = None if given.samples is None else [*map(Reply, given.samples)]
-        return _Job(row, given.question, messages, prompt, response, samples)
+        return job
+
+    def _prompt(self, messages: Conversation, room: int) -> Tokens:
+        if self.model is None:
+            raise ValueError(
+                "with fast=True and no model or server, a row needs samples, or else a response "
+                "and its context"
+            )
+        prompter, what = self.model.prompter, "the prompt and max_tokens"
+        prompter.require_room(what, characters=sum(len(each["content"]) for each in messages))
+        prompt = prompter.prompt(messages)
+        prompter.require_room(what, tokens=len(prompt) + room)
+        return prompt
 
     def _ask_server(self, jobs: Sequence[_Job]) -> None:
         if self.server is None or not jobs:
@@ -115,10 +151,19 @@ class Pipeline:
             else:
                 job.response = replies[0]
 
-    def _score(self, jobs: Sequence[_Job]) -> None:
+    def _is_to_be_read(self, job: _Job) -> bool:
+        if self.model is None or job.result is not None or not job.prompt:
+            return False
+        texts = [reply.text for reply in [*(job.samples or []), job.response] if reply]
+        return job.samples is None or self.model.can_read(job.prompt, texts)
+
+    def _read(self, model: "LanguageModel", jobs: Sequence[_Job]) -> None:
+        """Draws the samples that are missing, and adds the signals from the model's states."""
+        import torch
+
         answers, matrices, failure = [], [], None
         try:
-            answers = [merge_equal(*row) for row in self._answers(jobs)]
+            answers = [merge_equal(*row) for row in self._answers(model, jobs)]
             matrices = transport(answers)
         except (ValueError, torch.OutOfMemoryError) as error:
             failure = ValueError(str(error))  # without the traceback, which holds the tensors
@@ -128,21 +173,23 @@ class Pipeline:
                 jobs[0].result = failure
             else:
                 for job in jobs:
-                    self._score([job])
+                    self._read(model, [job])
             return
         for job, (samples, response), matrix in zip(jobs, answers, matrices, strict=True):
             try:
-                job.result = self._detect(job.question, samples, response, matrix)
+                _add_signals(model, job, samples, response, matrix)
             except ValueError as error:
                 job.result = error
 
-    def _answers(self, jobs: Sequence[_Job]) -> list[tuple[list[Answer], Answer | None]]:
+    def _answers(
+        self, model: "LanguageModel", jobs: Sequence[_Job]
+    ) -> list[tuple[list[Answer], Answer | None]]:
         """Each job's samples and response: read if they are given, and else drawn."""
         given = [[*(j.samples or []), *([j.response] if j.response else [])] for j in jobs]
-        read = self.model.read([job.prompt for job in jobs], given)
+        read = model.read([job.prompt for job in jobs], given)
         to_draw = [job for job in jobs if job.samples is None]
         with_greedy = [job.response is None for job in to_draw]
-        drawn = iter(self.model.draw([job.prompt for job in to_draw], with_greedy, self.sampling))
+        drawn = iter(model.draw([job.prompt for job in to_draw], with_greedy, self.sampling))
         results = []
         for job, answers in zip(jobs, read, strict=True):
             response = answers.pop() if job.response else None
@@ -152,12 +199,45 @@ class Pipeline:
             results.append((answers, response))
         return results
 
-    def _detect(
-        self, question: str, samples: list[Answer], given: Answer | None, matrix: FloatArray
-    ) -> Detection:
-        response, detection = compare(samples, given, matrix)
-        spans = self.model.prompter.spans(response.tokens, response.text)
-        words = disputed_words(response, spans, samples, self.model.unrelated_distance)
-        texts = [sample.text for sample in samples if sample.tokens]
-        entropy = self.entailment.semantic_entropy(question, texts) if self.entailment else None
-        return replace(detection, words=words, semantic_entropy=entropy)
+    def _detect(self, job: _Job) -> Detection:
+        samples, case, signals = job.samples or [], job.case, job.signals
+        texts = [sample.text for sample in samples if sample.text]
+        if samples:
+            require_two(len(texts), len(samples))
+            words = [*map(_overlap.words_of, texts)]
+            signals["lexical_distance"] = _overlap.lexical_distance(words)
+            signals["distinct_answers"] = len(set(words))
+            if self.semantic_entropy is not None:
+                signals["semantic_entropy"] = self.semantic_entropy(case.question, texts)
+        response = job.response or Reply(_overlap.most_central(texts))
+        case = replace(
+            case,
+            response=case.response or response.text,
+            samples=case.samples or tuple(sample.text for sample in samples),
+            declined=frozenset(k for k, sample in enumerate(samples) if sample.declined),
+            is_declined=response.declined,
+        )
+        return Detection(
+            response=case.response,
+            samples=case.samples,
+            answer_length=len(_overlap.words_of(response.text)),
+            empty_samples=len(samples) - len(texts),
+            truncated_samples=sum(sample.truncated for sample in samples),
+            response_truncated=response.truncated,
+            **signals,
+            **vars(self.checker.check(case)),
+        )
+
+
+def _add_signals(
+    model: "LanguageModel",
+    job: _Job,
+    samples: list[Answer],
+    given: Answer | None,
+    matrix: FloatArray,
+) -> None:
+    response, job.signals = compare(samples, given, matrix)
+    spans = model.prompter.spans(response.tokens, response.text)
+    job.signals["words"] = disputed_words(response, spans, samples, model.unrelated_distance)
+    job.response = job.response or Reply(response.text, response.truncated)
+    job.samples = job.samples or [Reply(sample.text, sample.truncated) for sample in samples]

@@ -13,14 +13,16 @@ MAX_TOKENS = 64
 # No batch spans two runs of so many rows, so that a cluster can share them out and round alike.
 ROWS_TOGETHER = 80
 
+OF_THE_MODEL = ("model", "weights", "tokenizer", "dtype", "layer")
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
 # These choose among equally good samples, or act on finished signals.
-_LEAVE_SIGNALS_ALIKE = ("seed", "dtype", "calibration", "error_rate")
+_LEAVE_SIGNALS_ALIKE = ("seed", "dtype", "calibration", "error_rate", "always_draws")
 _DIGESTS = {
     "weights": "another model",
     "tokenizer": "another tokenizer or chat template",
     "extra_body": "another extra_body",
+    "checker": "another tier (fast or default), or the heads of another release",
 }
 
 

@@ -63,7 +63,11 @@ class LocalModel:
             drawn = self._runner.draw([prompts[k] for k in rows], sampling, prompter.ends)
             for k, (*samples, _) in zip(rows, drawn, strict=True):
                 found[k] = [
-                    Reply(without_thoughts(prompter.text(s.tokens)), s.truncated) for s in samples
+                    Reply(
+                        without_thoughts(prompter.opened_thoughts + prompter.text(s.tokens)),
+                        s.truncated,
+                    )
+                    for s in samples
                 ]
         return [found[k] for k in range(len(prompts))]
 

@@ -60,12 +60,24 @@ class NoReplyError(ValueError):
         self.cause, self.status = cause, status
 
 
+class TooLongError(ValueError):
+    """A text does not fit a local model."""
+
+
 Outcome = list[Reply] | NoReplyError
 
 
+def answer_span(text: str) -> tuple[int, int]:
+    """Where the answer lies, after any reasoning.
+
+    Some chat templates open the block themselves. One that is not closed was cut off.
+    """
+    start = len(text) - len(rest := text.rpartition("</think>")[2])
+    return start, start + len(rest.partition("<think>")[0])
+
+
 def without_thoughts(text: str) -> str:
-    """Some chat templates open the block themselves. One that is not closed was cut off."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+    return text[slice(*answer_span(text))].strip()
 
 
 def as_conversations(name: str, prompts: Iterable[Prompt]) -> list[Conversation]:

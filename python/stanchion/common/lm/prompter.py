@@ -15,7 +15,7 @@ from stanchion.common.lm.loading import (
     is_far_too_long,
     text_config,
 )
-from stanchion.common.lm.messages import Conversation, Prompt, as_conversations
+from stanchion.common.lm.messages import Conversation, Prompt, TooLongError, as_conversations
 
 Span = tuple[int, int]
 
@@ -38,6 +38,8 @@ class Prompter:
         names = "|".join(re.escape(added[token].content) for token in self._special)
         self._special_name = re.compile(names or r"(?!)")
         self._lead, self._gap, closing = self._around_an_answer()
+        # Some templates start the reasoning themselves, so that a reply only closes it.
+        self.opened_thoughts = "<think>" * self._lead.rstrip().endswith("<think>")
         ends = [token for token in self._encode(closing, False) if token in self._special]
         # What a model is taught to write after an answer.
         self.closing = (*ends, tokenizer.eos_token_id)[:1] if self._is_chat else self._line_break()
@@ -49,7 +51,7 @@ class Prompter:
         """Ask with the `characters` before a text is tokenised, and with its `tokens` after."""
         if is_far_too_long(characters, self._limit) or tokens > (self._limit or tokens):
             got = f"{tokens:,}" if tokens else f"{characters:,} characters"
-            raise ValueError(f"{what} must fit the model's {self._limit:,} tokens, got {got}")
+            raise TooLongError(f"{what} must fit the model's {self._limit:,} tokens, got {got}")
 
     def prompts(self, name: str, prompts: Iterable[Prompt], room: int = 0) -> list[Tokens]:
         """Each must leave `room` for that many more tokens."""

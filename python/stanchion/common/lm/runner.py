@@ -129,7 +129,10 @@ class Runner:
             except (RuntimeError, ValueError, TypeError, LookupError, AttributeError):
                 return False
         # Rounding shifts all logits alike, which changes no probability.
-        pairs = zip(*((s, logits - logits.mean()) for s, logits in (found, expected)), strict=True)
+        pairs = (
+            (found[0], expected[0]),
+            (found[1] - found[1].mean(), expected[1] - expected[1].mean()),
+        )
         return all(are_close(*pair, self._model.dtype, 1e-4) for pair in pairs)
 
 

@@ -1,44 +1,53 @@
-"""Per data set: each signal's AUROC, and the errors left after withholding doubtful answers."""
+"""The risk beside its baselines, and each signal's AUROC on each set of short answers."""
 
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from stanchion.common.figures import new_figure
 
-_COLOURS = {
-    "avg_wd": "tab:blue",
-    "eigen_wd": "tab:cyan",
-    "response_wd": "tab:purple",
-    "lexical_distance": "tab:orange",
-    "combined": "black",
+_TRANSPORT = ("avg_wd", "eigen_wd", "response_wd")
+_MARKS = {
+    "default": ("o", "tab:blue"),
+    "fast": ("o", "tab:cyan"),
+    "word counting": ("x", "tab:orange"),
+    "length": ("+", "grey"),
+    "no evidence": ("|", "black"),
 }
 
 
-def draw_figure(sets: dict[str, dict[str, Any]]) -> Figure:
-    figure = new_figure(1.5 + 2.7 * len(sets), 6.4)
-    top, bottom = figure.subplots(2, len(sets), sharey="row", squeeze=False)
+def draw_figure(sets: dict[str, dict[str, Any]], table: dict[str, dict[str, float]]) -> Figure:
+    figure = new_figure(max(8, 1.5 + 2.1 * len(sets)), 8)
+    grid = figure.add_gridspec(2, 1, height_ratios=[3, 2])
+    top, bottom = (figure.add_subfigure(grid[k]) for k in range(2))
+    _draw_risk(top.subplots(), table)
     names = list(dict.fromkeys(name for result in sets.values() for name in result["signals"]))
-    for (title, result), aurocs, curves in zip(sets.items(), top, bottom, strict=True):
+    (panels,) = bottom.subplots(1, len(sets), sharey=True, squeeze=False)
+    for (title, result), axes in zip(sets.items(), panels, strict=True):
         for name, quality in result["signals"].items():
-            colour, auroc, row = _COLOURS.get(name, "grey"), quality["auroc"], names.index(name)
-            aurocs.plot([auroc["low"], auroc["high"]], [row, row], color=colour)
-            aurocs.plot(auroc["value"], row, "o", color=colour)
-            if name in _COLOURS:
-                curve = quality["rejection_curve"]
-                curves.plot(list(curve), list(curve.values()), color=colour, label=name)
-        aurocs.axvline(0.5, color="grey", linestyle=":")
-        aurocs.set(xlim=(0.3, 1), xlabel="AUROC, with 95% interval")
-        aurocs.set_title(f"{title}\n{result['mode']}, {result['rows']} rows", fontsize=10)
-        curves.set(xlabel="answers withheld")
-        curves.xaxis.set_major_formatter(PercentFormatter())
-        for axes in (aurocs, curves):
-            axes.grid(alpha=0.3)
-    top[0].set_yticks(range(len(names)), names)
-    top[0].invert_yaxis()
-    bottom[0].set(ylabel="wrong among the rest", ylim=(0, None))
-    bottom[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    handles, labels = bottom[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), fontsize=9)
+            colour = "tab:purple" if name in _TRANSPORT else "grey"
+            auroc, row = quality["auroc"], names.index(name)
+            axes.plot([auroc["low"], auroc["high"]], [row, row], color=colour)
+            axes.plot(auroc["value"], row, "o", color=colour)
+        axes.axvline(0.5, color="grey", linestyle=":")
+        axes.set(xlim=(0.3, 1), xlabel="AUROC, 95% interval")
+        axes.set_title(f"{title}\n{result['mode']}, {result['rows']} rows", fontsize=10)
+        axes.grid(alpha=0.3)
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].invert_yaxis()
     return figure
+
+
+def _draw_risk(axes: Axes, table: dict[str, dict[str, float]]) -> None:
+    names = [name for name in table["fast"] if "calibration" not in name]
+    for scorer, (marker, colour) in _MARKS.items():
+        if scorer in table:
+            values = [table[scorer][name] for name in names]
+            axes.plot(values, names, marker, color=colour, label=scorer)
+    axes.set(
+        xlim=(0, 1.01), title="The risk, on sources that it was not fitted on; higher is better"
+    )
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

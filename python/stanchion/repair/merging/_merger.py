@@ -235,7 +235,10 @@ class ContinualMerger:
             factor = 1 if re.search(r"running_(mean|var)$", key) else scale
             for rows, update in self._updates(key, record, steps, rate):
                 merged[rows or ...] = (
-                    (factor * update).add_(rows_of(self._base, key, rows)).to(merged.dtype).to(merged.device)
+                    (factor * update)
+                    .add_(rows_of(self._base, key, rows))
+                    .to(merged.dtype)
+                    .to(merged.device)
                 )
             yield key, merged
 
