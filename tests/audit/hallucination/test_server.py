@@ -45,10 +45,8 @@ def test_the_readers_context_does_not_limit_a_servers_tokens(detect_on):
     detector, requests = detect_on(by_seed, max_tokens=16000)
     assert detector.score("Why?").avg_wd > 0
     assert requests[0]["max_tokens"] == 16000
-    requests.clear()
-    with pytest.raises(ValueError, match="must fit the model's 160 tokens"):
-        detector.score("Why? " * 99)
-    assert not requests
+    unread = detector.score("Why? " * 99)
+    assert (unread.avg_wd, len(unread.samples)) == (None, 10)
 
 
 def test_rows_that_all_fail_stop_a_run_and_a_second_run_goes_past_them(

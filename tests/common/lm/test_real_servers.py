@@ -27,7 +27,6 @@ def test_llama_cpp_samples_as_widely_as_the_model_does(llama_server, smollm):
 
     ours, local = distinct(ChatServer(llama_server, "smol")), distinct(LocalModel(*smollm))
     its_own = distinct(ChatServer(llama_server, "smol", extra_body={"top_k": None, "min_p": None}))
-    print(ours, local, its_own)
     assert ours == pytest.approx(local, rel=0.2)
     assert its_own < 0.85 * ours
 

@@ -99,8 +99,9 @@ def judged(case: Case, measured: Measured, heads: Heads, is_english: bool = True
         risks, marked, evidence = _against_context(case, measured, heads)
     if measured.agreement is not None:
         doubts, clashing = heads.sample_risks(measured), _contradicting(measured).mean(1)
-        if case.passages and len(claims) > 1:
-            doubts *= clashing  # long answers take different things from one context
+        if case.passages:
+            # Samples take different things from one context, and so say less. Long ones must clash.
+            doubts *= clashing if len(claims) > 1 else doubts
         doubts = np.maximum(doubts, CONTRADICTED * np.maximum(clashing**2, is_contradicted))
         for k in np.flatnonzero(
             (doubts > risks) & ((doubts >= 0.5) | (not case.passages))
