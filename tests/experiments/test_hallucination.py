@@ -58,7 +58,9 @@ def test_heads_are_fitted_stored_and_scored_on_unseen_sources(tmp_path):
 def test_stored_trees_equal_scikit_learns():
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(2000, 60)).astype(np.float32)
-    model = _fitting._boosted(inputs, inputs[:, 0] + inputs[:, 2] ** 2 > 1, np.ones(2000))
+    model = _fitting._boosted(
+        inputs, inputs[:, 0] + inputs[:, 2] ** 2 > 1, np.ones(2000), _fitting.DEFAULT
+    )
     found = tree_sums(inputs, **_fitting._full_trees(model))
     np.testing.assert_allclose(found, model.decision_function(inputs), atol=1e-6)
 

@@ -7,8 +7,8 @@ import pytest
 from bench import plain_detector
 from stanchion.audit.hallucination import score_states
 from stanchion.audit.hallucination._overlap import lexical_distance, words_of
-from stanchion.audit.hallucination.checking.matching import matches_any
 from stanchion.audit.hallucination._scores import eigen_score
+from stanchion.audit.hallucination.checking.matching import matches_any
 
 
 def test_values_worked_by_hand():

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,19 @@ Item = tuple[Example, Measured]
 Arrays = dict[str, NDArray[Any]]
 
 INNER_FOLDS = 4
-TREES, DEPTH, RATE, LEAF = 150, 3, 0.12, 30
+TREES, LEAF = 150, 30
 RIDGE, SAMPLES_RIDGE = 0.3, 1e-3
-GENERATED_WEIGHT = 0.5
 PRIOR = 8  # terms' worth of the usual rate, in each bucket
+
+
+class Boosting(NamedTuple):
+    depth: int
+    rate: float
+    generated_weight: float
+
+
+# Words alone cannot see many of the generated changes, and lose on real errors by trying to.
+FAST, DEFAULT = Boosting(3, 0.12, 0.5), Boosting(4, 0.08, 1)
 
 
 def fold_of(example: Example, folds: int, salt: str) -> int:
@@ -74,13 +83,14 @@ def fit_context(items: Sequence[Item]) -> Arrays:
             scores += found
         probed = by_item(np.column_stack(scores))
     inputs = np.vstack([*map(heads.term_inputs, (m for _, m in items), by_item(looked_up), probed)])
-    weights = np.where(is_real, 1, GENERATED_WEIGHT)
+    boosting = FAST if probed[0] is None else DEFAULT
+    weights = np.where(is_real, 1, boosting.generated_weight)
     risks = np.empty(len(wrong))
     for half in (fold % 2 == 0, fold % 2 == 1):
-        risks[half] = _boosted(inputs[~half], wrong[~half], weights[~half]).predict_proba(
+        risks[half] = _boosted(inputs[~half], wrong[~half], weights[~half], boosting).predict_proba(
             inputs[half]
         )[:, 1]
-    arrays |= _full_trees(_boosted(inputs, wrong, weights))
+    arrays |= _full_trees(_boosted(inputs, wrong, weights, boosting))
     return arrays | _fit_sentences(items, by_item(risks))
 
 
@@ -179,12 +189,12 @@ def _unseen(fold: NDArray[Any], predict: Callable[[int], Floats]) -> Floats:
     return np.asarray(stacked[np.argsort(np.argsort(fold, kind="stable"))], np.float32)
 
 
-def _boosted(inputs: Floats, wrong: Labels, weights: Floats) -> Any:
+def _boosted(inputs: Floats, wrong: Labels, weights: Floats, boosting: Boosting) -> Any:
     directions = [*grounding.FEATURES.values()]
     return HistGradientBoostingClassifier(
         max_iter=TREES,
-        learning_rate=RATE,
-        max_depth=DEPTH,
+        learning_rate=boosting.rate,
+        max_depth=boosting.depth,
         min_samples_leaf=LEAF,
         l2_regularization=10,
         max_features=0.3,
@@ -197,7 +207,7 @@ def _boosted(inputs: Floats, wrong: Labels, weights: Floats) -> Any:
 
 def _full_trees(model: Any) -> Arrays:
     """A leaf above the last level becomes a node that always goes left."""
-    inner, count = 2**DEPTH - 1, len(model._predictors)
+    inner, count = 2**model.max_depth - 1, len(model._predictors)
     columns, thresholds = np.zeros((count, inner), np.int32), np.full((count, inner), np.inf)
     leaves = np.zeros((count, inner + 1))
     for tree, (predictor,) in enumerate(model._predictors):

@@ -74,19 +74,22 @@ def by_length(example: Example, measured: Measured) -> Scored:
 
 
 def without_evidence(items: list[Item]) -> Scorer:
-    """A logistic regression on each sentence's own words, for each kind of evidence."""
+    """A logistic regression on each sentence's own words, for each task."""
+
+    def group(example: Example) -> str:
+        """Those on which nothing is fitted get the nearest task's."""
+        return "generated" if example.is_generated else example.task.replace("SciQ", "SQuAD")
+
     hasher, models = HashingVectorizer(n_features=2**15, binary=True), {}
-    for has_samples in {bool(example.case.samples) for example, _ in items}:
-        own = [
-            (e, m) for e, m in items if is_fitted_on(e, m) and bool(e.case.samples) == has_samples
-        ]
+    for name in {group(example) for example, _ in items}:
+        own = [(e, m) for e, m in items if is_fitted_on(e, m) and group(e) == name]
         words = hasher.transform(claim.text for _, measured in own for claim in measured.claims)
         wrong = np.concatenate([wrong_claims(*item) for item in own])
-        models[has_samples] = LogisticRegression(solver="liblinear").fit(words, wrong)
+        models[name] = LogisticRegression(solver="liblinear").fit(words, wrong)
 
     def score(example: Example, measured: Measured) -> Scored:
         texts = [claim.text for claim in measured.claims] or [example.case.response]
-        risks = models[bool(example.case.samples)].predict_proba(hasher.transform(texts))[:, 1]
+        risks = models[group(example)].predict_proba(hasher.transform(texts))[:, 1]
         return _of_claims(measured, 1 - np.prod(1 - risks), risks)
 
     return score
