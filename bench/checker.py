@@ -71,7 +71,7 @@ def _default(path: Path) -> Contest:
         make_input=draw,
         ours=ours,
         peers={name: _one_pass() if is_grounded else _every_pair()},
-        rounds=3,
+        rounds=3 if is_grounded else 1,  # that peer takes minutes
         unit="an answer",
         per=count,
         targets={name: 0.5 if is_grounded else 20},
