@@ -64,6 +64,7 @@ def _default(path: Path) -> Contest:
             evidence = ((row["context"],), ()) if is_grounded else ((), tuple(row["samples"]))
             checker.check(Case(row["question"], row["response"], *evidence))
 
+    ours(draw(99)[:1])  # which loads the models
     name = "ModernBERT-base" if is_grounded else "NLI of every pair"
     return Contest(
         job="Check an answer",
