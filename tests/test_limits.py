@@ -44,13 +44,13 @@ LIMITS = {
     ("harm", "Up to 50 texts"): {
         "$ harm score cases.csv --checklists items.csv": "items.csv, line 52: a checklist must"
     },
-    ("hallucination", "more than 256"): {
+    ("samples", "more than 256"): {
         "$ detect samples.jsonl --model model --output 1.jsonl": "samples must be at most 256",
     },
-    ("hallucination", "over 4,000,000 characters"): {
+    ("hallucination", "More than 4,000,000 characters"): {
         "$ detect long.csv --model model --output 2.jsonl": "at most 4,000,000 characters",
     },
-    ("hallucination", "beyond the model's context"): {
+    ("samples", "beyond the model's context"): {
         "$ detect longish.csv --model model --output 3.jsonl": "fit the model's 160 tokens",
     },
     ("editing", "at most 1,024 tokens"): {
