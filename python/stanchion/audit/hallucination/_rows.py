@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any
 
@@ -128,17 +128,22 @@ def carried_fields(row: Row) -> dict[str, Any]:
     return {k: v for k, v in with_own_fields_aside(row).items() if plain_name(k) not in skipped}
 
 
+def as_json(value: Any) -> Any:
+    """Unlike `asdict`, it copies no text and gives lists."""
+    if isinstance(value, tuple):
+        return [*map(as_json, value)]
+    return {k: as_json(v) for k, v in vars(value).items()} if is_dataclass(value) else value
+
+
 def output_row(row: Row, result: Detection | Exception, settings: Row) -> dict[str, Any]:
     output, are_given = with_own_fields_aside(row), has_samples(row)
     if isinstance(result, Exception):
         output |= dict.fromkeys(_GAINED) | {ERROR: str(result)}
     else:
         is_given = {"response": value_of(row, "response") is not None, "samples": are_given}
-        for name, value in asdict(result).items():
-            if not is_given.get(name):
-                output[key_of(output, name) or name] = (
-                    list(value) if type(value) is tuple else value
-                )
+        spelt = {plain_name(key): key for key in output}
+        found = as_json(result).items()
+        output |= {spelt.get(name, name): value for name, value in found if not is_given.get(name)}
         output[ERROR] = None
     drawn_by = "model" if settings["server_model"] is None else "server"
     if isinstance(result, Detection) and not result.samples:

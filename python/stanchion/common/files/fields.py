@@ -12,6 +12,7 @@ import reprlib
 import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -29,6 +30,7 @@ _GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?")
 
 
+@lru_cache(maxsize=4096, typed=True)  # every look-up asks for each of a row's names
 def plain_name(name: object) -> str:
     return "_".join(str(name).casefold().replace("-", " ").split())
 

@@ -1,6 +1,7 @@
 """From a response and its evidence to a verdict on each sentence."""
 
 from dataclasses import dataclass
+from statistics import mode
 from typing import Any, Literal
 
 import numpy as np
@@ -169,7 +170,7 @@ def _against_context(
             marked[first + own.argmax()] = True
             segment = segments[int(own.argmax())]
         else:
-            segment = max(segments, key=lambda each: sum(each is other for other in segments))
+            segment = segments[(ids := [*map(id, segments)]).index(mode(ids))]
         evidence.append(_evidence("context", case.passages, segment))
     return risks, marked, evidence
 

@@ -1,6 +1,7 @@
 """Signs that a context has a term, but says something else of it."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from stanchion._arrays import Floats, Labels
 from stanchion.audit.hallucination.checking.index import Index, rarities
 from stanchion.audit.hallucination.checking.terms import Kind, Term
 
+_REACH = 2  # terms, within which two count as near
 _NAMES = (Kind.NAME, Kind.OPENING)
 _RIVALS = {Kind.NUMBER: (Kind.NUMBER,), **dict.fromkeys(_NAMES, _NAMES)}
 
@@ -39,61 +41,90 @@ def _after_negations(terms: Sequence[Term]) -> list[tuple[int, bool, set[str]]]:
 
 def misplacements(terms: Sequence[Term], holds: Labels, index: Index) -> Floats:
     """For a name or number: how much better the rest fits a segment with another in its place."""
-    found, weights = np.zeros(len(terms)), rarities(holds)
-    keys, scores = {term.key for term in terms}, weights @ holds / weights.sum()
-    for k, term in enumerate(terms):
-        if term.kind in _RIVALS and holds[k].any():
-            rest = scores - holds[k] * weights[k] / weights.sum()
-            others = index.segments[best := int(rest.argmax())].terms
-            if not holds[k, best] and any(
-                o.kind in _RIVALS[term.kind] and o.key not in keys for o in others
-            ):
-                # A summary joins sentences, so the fit must be nearly whole to count.
-                whole = rest[best] / max(1 - weights[k] / weights.sum(), 1e-9)
-                found[k] = (rest[best] - rest[holds[k]].max()) * whole**4
+    found = np.zeros(len(terms))
+    facts = [k for k, term in enumerate(terms) if term.kind in _RIVALS and index.places(term)]
+    if not facts:
+        return found
+    keys, weights = {term.key for term in terms}, rarities(holds)
+    total, own = weights.sum(), holds[facts]
+    rests = weights @ holds / total - own * weights[facts, None] / total
+    for k, has, rest, best in zip(facts, own, rests, rests.argmax(1).tolist(), strict=True):
+        rivals, others = _RIVALS[terms[k].kind], index.segments[best].terms
+        if not has[best] and any(o.kind in rivals and o.key not in keys for o in others):
+            # A summary joins sentences, so the fit must be nearly whole to count.
+            whole = rest[best] / max(1 - weights[k] / total, 1e-9)
+            found[k] = (rest[best] - rest[has].max()) * whole**4
     return found
 
 
-def are_near(first: list[tuple[int, int]], second: list[tuple[int, int]]) -> bool:
-    """Whether the two stand within two terms of each other somewhere."""
-    places = set(second)
-    return any(
-        (number, place + step) in places for number, place in first for step in (1, 2, -1, -2)
-    )
+class Layout:
+    """A context's terms in one row, with a gap after each segment.
 
+    A set of places in that row is the bits of an integer, so a shift finds all their neighbours.
+    """
 
-def polarity_of(
-    term: Term, places: list[tuple[int, int]], index: Index, best: list[int]
-) -> tuple[float, ...]:
-    """The shares of its occurrences that are flipped, also in the best segment and among fields,
-    and of its fields that have no value; and whether one states it."""
-    everywhere, in_best, in_fields, unknown = [], [], [], []
-    for number, place in places:
-        segment = index.segments[number]
-        flipped = segment.terms[place].negated != term.negated and not segment.is_unknown
-        everywhere.append(flipped)
-        if number in best:
-            in_best.append(flipped)
-        if segment.is_field:
-            in_fields.append(flipped)
-            unknown.append(segment.is_unknown)
-    shares = [sum(each) / (len(each) or 1) for each in (everywhere, in_best, in_fields, unknown)]
-    return *shares, sum(in_fields) + sum(unknown) < len(unknown)
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._starts = [0, *accumulate(len(each.terms) + _REACH for each in index.segments)]
+        self._negated = self._fields = self._unknown = 0
+        kinds = dict.fromkeys(Kind, 0)
+        for number, segment in enumerate(index.segments):
+            self._fields |= segment.is_field and self._of_segment(number)
+            self._unknown |= segment.is_unknown and self._of_segment(number)
+            for place, term in enumerate(segment.terms, self._starts[number]):
+                if term.kind:
+                    kinds[term.kind] |= 1 << place
+                if term.negated:
+                    self._negated |= 1 << place
+        self._rivals = {kind: sum(kinds[each] for each in own) for kind, own in _RIVALS.items()}
 
-
-def replacements(
-    k: int, terms: Sequence[Term], places: list[list[tuple[int, int]]], index: Index
-) -> int:
-    """How many of its neighbours the context puts beside another name or number, and not it."""
-    if (rivals := _RIVALS.get(terms[k].kind)) is None:
-        return 0
-    own, count = set(places[k]), 0
-    for step in (-2, -1, 1, 2):
-        if 0 <= k + step < len(terms) and not are_near(places[k + step], places[k]):
-            count += any(
-                0 <= place - step < len(others := index.segments[number].terms)
-                and others[place - step].kind in rivals
-                and (number, place - step) not in own
-                for number, place in places[k + step]
+    def comparisons(self, terms: Sequence[Term], best: int | None) -> list[tuple[float, ...]]:
+        """For each term of a sentence: the share of its neighbours that are never near it, its
+        `_replacements`, and its `_polarity`."""
+        places = [
+            sum({1 << self._starts[number] + place for number, place in self._index.places(term)})
+            for term in terms
+        ]
+        near = [each << 1 | each << 2 | each >> 1 | each >> 2 for each in places]
+        paired = [False, *(bool(a & b) for a, b in zip(near, places[1:], strict=False)), False]
+        in_best = 0 if best is None else self._of_segment(best)
+        return [
+            (
+                (1 - sum(sides) / 2) * (len(terms) > 1),
+                self._replacements(k, term, places, near[k]),
+                *self._polarity(term, places[k], in_best),
             )
-    return count
+            for k, (term, sides) in enumerate(zip(terms, pairwise(paired), strict=True))
+        ]
+
+    def _of_segment(self, number: int) -> int:
+        return (1 << self._starts[number + 1]) - (1 << self._starts[number])
+
+    def _replacements(self, k: int, term: Term, places: list[int], near: int) -> int:
+        """How many of its neighbours stand beside another name or number, and never beside it."""
+        if not (rivals := self._rivals.get(term.kind, 0) & ~places[k]):
+            return 0
+        return sum(
+            bool(places[other] << _REACH + k - other & rivals << _REACH)
+            for other in range(max(k - _REACH, 0), min(k + _REACH + 1, len(places)))
+            if other != k and not places[other] & near
+        )
+
+    def _polarity(self, term: Term, places: int, in_best: int) -> tuple[float, ...]:
+        """The shares of its places that are flipped, also in the best segment and among fields,
+        and of its fields that have no value; and whether one states it."""
+        if term.kind is Kind.NEGATION or not places:
+            return 0, 0, 0, 0, 0
+        flipped = places & ~self._unknown & (~self._negated if term.negated else self._negated)
+        fields = places & self._fields
+        return (
+            _share(flipped, places),
+            _share(flipped, places & in_best),
+            _share(flipped, fields),
+            _share(self._unknown, fields),
+            bool(fields & ~flipped & ~self._unknown),
+        )
+
+
+def _share(part: int, whole: int) -> float:
+    return whole and (part & whole).bit_count() / whole.bit_count()

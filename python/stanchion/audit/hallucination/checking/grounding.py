@@ -2,20 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stanchion._arrays import FloatArray, Floats, Labels
-from stanchion.audit.hallucination.checking.clashes import (
-    are_near,
-    misplacements,
-    polarity_of,
-    replacements,
-    reversals,
-)
+from stanchion.audit.hallucination.checking.clashes import Layout, misplacements, reversals
 from stanchion.audit.hallucination.checking.index import Index, covering
 from stanchion.audit.hallucination.checking.passages import Segment
 from stanchion.audit.hallucination.checking.terms import Kind, Sentence, Term
@@ -89,30 +82,24 @@ def without_citations(sentence: Sentence) -> Sentence:
 
 
 def ground(sentences: Sequence[Sentence], question: Sequence[Term], index: Index) -> Grounding:
-    asked = {term.key for term in question}
-    fields = np.array([segment.is_field for segment in index.segments], bool)
-    parts, premises, evidence = [], [], []
-    for sentence in sentences:
-        holds = index.holds(sentence.terms)
+    terms = [term for sentence in sentences for term in sentence.terms]
+    holds, runs = index.holds(terms), _Runs([len(sentence.terms) for sentence in sentences])
+    asks, chosen = index.holds(question), []
+    for sentence, rows in zip(sentences, runs.slices, strict=True):
         # "90 days" belongs where the question's words are.
-        sought = np.vstack([holds, index.holds(question)]) if is_terse(sentence) else holds
-        chosen = covering(sought, 8) or covering(index.holds(question), 1)
-        columns, places = _terms(sentence.terms, index, holds, chosen, asked, fields)
-        columns["sentence: leads on"] = sentence.text.rstrip("*").endswith(":")
-        parts.append(columns)
-        premises.append(_premise(index, chosen))
-        evidence.append([None if k is None else index.segments[k] for k in places])
-    shared = {
-        "window: share missing": np.concatenate([part["missing"] for part in parts]).mean(),
-        "context has fields": fields.any(),
-    }
-    features = np.empty((sum(len(s.terms) for s in sentences), len(FEATURES)), np.float32)
-    first = 0
-    for sentence, part in zip(sentences, parts, strict=True):
-        rows, part = features[first : (first := first + len(sentence.terms))], part | shared
-        for column, name in enumerate(FEATURES):
-            rows[:, column] = part[name]
-    return Grounding(features, premises, evidence)
+        sought = np.vstack([holds[rows], asks]) if is_terse(sentence) else holds[rows]
+        chosen.append(covering(sought, 8) or covering(asks, 1))
+    best = [own[0] if own else None for own in chosen]
+    asked = {term.key for term in question}
+    columns, merits = _features(sentences, runs, asked, index, holds, best)
+    features = np.empty((len(terms), len(FEATURES)), np.float32)
+    for column, name in enumerate(FEATURES):
+        features[:, column] = columns[name]
+    # The first column stands for none, and wins where no segment has any merit.
+    candidates = [None, *index.segments]
+    evidence = [candidates[k] for k in np.hstack([np.zeros((len(terms), 1)), merits]).argmax(1)]
+    premises = [_premise(index, own) for own in chosen]
+    return Grounding(features, premises, [evidence[rows] for rows in runs.slices])
 
 
 def is_terse(sentence: Sentence) -> bool:
@@ -120,105 +107,121 @@ def is_terse(sentence: Sentence) -> bool:
     return len(sentence.terms) <= 4 and sentence.text.count(" ") <= 4
 
 
-def _terms(
-    terms: Sequence[Term],
+class _Runs:
+    """The sentences of a row of terms. Each method gives a value for every term."""
+
+    def __init__(self, counts: list[int]) -> None:
+        self.slices = [slice(*ends) for ends in pairwise([0, *accumulate(counts)])]
+        self._starts = np.array([each.start for each in self.slices])
+        self._sentence = np.repeat(np.arange(len(counts)), counts)
+        self.count = self.spread(counts)
+        self._first = self.spread(self._starts)
+
+    def spread(self, by_sentence: Any) -> Any:
+        return np.asarray(by_sentence)[self._sentence]
+
+    def total(self, values: Any) -> Any:
+        return self.spread(np.add.reduceat(values, self._starts, dtype=float))
+
+    def mean(self, values: Any) -> Any:
+        return self.total(values) / self.count
+
+    def most(self, values: Any) -> Any:
+        return self.spread(np.maximum.reduceat(values, self._starts))
+
+    def around(self, values: Any, reach: int) -> tuple[Any, Any]:
+        """The sum over it and its neighbours in the sentence, and how many those are."""
+        sums, places = np.zeros((len(values) + 1, *values.shape[1:])), np.arange(len(values))
+        np.cumsum(values, 0, out=sums[1:])
+        first = np.maximum(places - reach, self._first)
+        last = np.minimum(places + reach + 1, self._first + self.count)
+        return sums[last] - sums[first], last - first
+
+    def among(self, values: Any, reach: int) -> Any:
+        return np.divide(*self.around(values, reach))
+
+
+def _features(
+    sentences: Sequence[Sentence],
+    runs: _Runs,
+    asked: set[str],
     index: Index,
     holds: Labels,
-    chosen: list[int],
-    asked: set[str],
-    fields: Labels,
-) -> tuple[dict[str, Any], list[int | None]]:
-    """The features of one sentence, and for each term the segment that bears most on it."""
-    count, kinds = len(terms), np.array([term.kind for term in terms])
-    is_asked = np.array([term.key in asked for term in terms])
-    is_negation = kinds == Kind.NEGATION
-    missing = ~holds.any(1) & ~is_asked
-    best = chosen[:1]
-    in_best = holds[:, best].sum(1) > 0
-    near_best = holds[:, max(best[0] - 1, 0) : best[0] + 2].any(1) if best else in_best
+    best: list[int | None],
+) -> tuple[dict[str, Any], Floats]:
+    """The features by name, and for each term how much each segment bears on it."""
+    terms = [term for sentence in sentences for term in sentence.terms]
+    kinds = np.array([term.kind for term in terms])
+    is_number, is_name, is_negation = (kinds == k for k in (Kind.NUMBER, Kind.NAME, Kind.NEGATION))
+    is_asked, is_held = np.array([term.key in asked for term in terms]), holds.any(1)
+    fields = np.array([segment.is_field for segment in index.segments], bool)
+    missing = ~is_held & ~is_asked
+    places = runs.spread([-2 if each is None else each for each in best])
+    from_best = np.abs(places[:, None] - np.arange(len(index.segments)))
+    in_best, near_best = ((holds & (from_best <= reach)).any(1) for reach in (0, 1))
     # How many of the six terms around each one every segment has.
-    around = _neighbours(count, 3)
-    company, found_around = around @ holds, around @ holds.any(1)
-    apart = 1 - (company * holds).max(1, initial=0) / found_around.clip(min=1)
-    places = [index.places(term) for term in terms]
-    paired = [are_near(a, b) for a, b in pairwise(places)]
-    unpaired = 1 - (np.array([False, *paired]) + np.array([*paired, False]).astype(float)) / 2
-    polarity = np.array(
-        [polarity_of(t, p, index, best) for t, p in zip(terms, places, strict=True)]
-    )
-    flipped, flipped_in_best, denied, unknown, stated = (polarity * ~is_negation[:, None]).T
+    company, found_around = (runs.around(each, 3)[0] - each for each in (holds, is_held))
+    apart = 1 - (company * holds).max(1, initial=0) / np.maximum(found_around, 1)
 
-    clash, misplaced, opposed = 0.0, np.zeros(count), np.zeros(count)
-    if best:
-        theirs = index.segments[best[0]].terms
-        alike = in_best[~is_negation].mean() if not is_negation.all() else 0
-        is_negative = any(term.kind is Kind.NEGATION for term in theirs)
-        clash = alike * (flipped_in_best.any() and is_negative != is_negation.any())
-        opposed = reversals(terms, theirs)
-        misplaced = misplacements(terms, holds, index) * ~is_asked
-
-    def among(values: Floats, reach: int) -> Floats:
-        return np.asarray(_averaging(count, reach) @ values)
+    layout, compared = Layout(index), []
+    misplaced, opposed, is_negative = np.zeros((3, len(terms)))
+    for sentence, rows, number in zip(sentences, runs.slices, best, strict=True):
+        compared += layout.comparisons(sentence.terms, number)
+        if number is not None:
+            theirs = index.segments[number].terms
+            is_negative[rows] = any(term.kind is Kind.NEGATION for term in theirs)
+            opposed[rows] = reversals(sentence.terms, theirs)
+            misplaced[rows] = misplacements(sentence.terms, holds[rows], index)
+    misplaced *= ~is_asked
+    unpaired, replaced, flipped, flipped_in_best, denied, unknown, stated = np.array(compared).T
+    alike = runs.total(in_best & ~is_negation) / np.maximum(runs.total(~is_negation), 1)
+    clash = alike * (runs.most(flipped_in_best) > 0) * (is_negative != runs.most(is_negation))
+    unstated = np.maximum(denied, unknown)
 
     columns = {
         "missing": missing,
         "missing, with its relatives": missing & [t.key[:5] not in index.beginnings for t in terms],
         "in the question": is_asked,
-        "is a number": kinds == Kind.NUMBER,
-        "is a name": (kinds == Kind.NAME) + (kinds == Kind.OPENING) / 2,
+        "is a number": is_number,
+        "is a name": is_name + (kinds == Kind.OPENING) / 2,
         "is a negation": is_negation,
         "is negated": [term.negated for term in terms],
         "not in the best segment": ~in_best,
         "not near the best segment": ~near_best,
         "apart from its neighbours": apart * (found_around > 0),
-        "beside neither neighbour": unpaired * (count > 1),
-        "another stands in its place": [
-            replacements(k, terms, places, index) for k in range(count)
-        ],
+        "beside neither neighbour": unpaired,
+        "another stands in its place": replaced,
         "negated on one side only": flipped,
         "negated on one side, in the best segment": flipped_in_best,
         "denied by a field": denied,
         "unknown to a field": unknown,
         "stated by a field": stated,
-        "missing among 3": among(missing, 1),
-        "missing among 7": among(missing, 3),
-        "missing among 15": among(missing, 7),
-        "unpaired among 7": among(unpaired, 3) * (count > 1),
-        "flipped among 5": among(flipped_in_best, 2),
-        "sentence: share missing": missing.mean(),
-        "sentence: numbers missing": (missing & (kinds == Kind.NUMBER)).sum(),
-        "sentence: names missing": (missing & (kinds == Kind.NAME)).sum(),
-        "sentence: not in the best segment": 1 - in_best.mean(),
-        "sentence: not near the best segment": 1 - near_best.mean(),
-        "sentence: unpaired": unpaired.mean() * (count > 1),
-        "sentence: denied or unknown": np.maximum(denied, unknown).max(),
+        "missing among 3": runs.among(missing, 1),
+        "missing among 7": runs.among(missing, 3),
+        "missing among 15": runs.among(missing, 7),
+        "unpaired among 7": runs.among(unpaired, 3),
+        "flipped among 5": runs.among(flipped_in_best, 2),
+        "sentence: share missing": runs.mean(missing),
+        "sentence: numbers missing": runs.total(missing & is_number),
+        "sentence: names missing": runs.total(missing & is_name),
+        "sentence: not in the best segment": 1 - runs.mean(in_best),
+        "sentence: not near the best segment": 1 - runs.mean(near_best),
+        "sentence: unpaired": runs.mean(unpaired),
+        "sentence: denied or unknown": runs.most(unstated),
         "sentence: clashes with the best segment": clash,
         "only in fields that deny it or lack it": (denied + unknown) * ~(holds & ~fields).any(1),
         "given to something else": misplaced,
-        "sentence: given to something else": misplaced.max(),
-        "sentence: terms missing": missing.sum(),
+        "sentence: given to something else": runs.most(misplaced),
+        "sentence: terms missing": runs.total(missing),
         "reversed": opposed,
-        "sentence: reversed": opposed.max(),
-        "sentence: terms": count,
+        "sentence: reversed": runs.most(opposed),
+        "sentence: terms": runs.count,
+        "sentence: leads on": runs.spread([s.text.rstrip("*").endswith(":") for s in sentences]),
+        "window: share missing": missing.mean(),
+        "context has fields": fields.any(),
     }
-    merits = company + holds / 2 + 4 * (holds & fields) * np.maximum(denied, unknown)[:, None]
-    merits[:, best] += 1.25
-    has_any = merits.max(1, initial=0) > 0
-    return columns, [
-        int(row.argmax()) if has else None for row, has in zip(merits, has_any, strict=True)
-    ]
-
-
-@lru_cache(maxsize=256)
-def _neighbours(count: int, reach: int) -> Floats:
-    gaps = np.abs(np.subtract.outer(np.arange(count), np.arange(count)))
-    return np.asarray((gaps <= reach) & (gaps > 0), float)
-
-
-@lru_cache(maxsize=256)
-def _averaging(count: int, reach: int) -> Floats:
-    weights = _neighbours(count, reach) + np.eye(count)
-    return np.asarray(weights / weights.sum(1, keepdims=True))
+    in_fields = 4 * (holds & fields) * unstated[:, None]
+    return columns, company + holds / 2 + in_fields + 1.25 * (from_best == 0)
 
 
 def _premise(index: Index, chosen: list[int]) -> str:

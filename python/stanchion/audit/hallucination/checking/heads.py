@@ -122,10 +122,11 @@ def tree_sums(inputs: Floats, columns: NDArray[Any], thresholds: Floats, leaves:
     """Node k has the children 2k + 1 and 2k + 2."""
     trees, inner = columns.shape
     node, first = np.zeros((len(inputs), trees), np.intp), np.arange(trees) * inner
+    rows = np.arange(len(inputs))[:, None] * inputs.shape[1]
     for _ in range(inner.bit_length()):
-        values = np.take_along_axis(inputs, columns.take(first + node), 1)
-        node = 2 * node + 1 + (values > thresholds.take(first + node))
-    return np.asarray(leaves[np.arange(trees), node - inner].sum(1))
+        at = first + node
+        node = 2 * node + 1 + (inputs.take(rows + columns.take(at)) > thresholds.take(at))
+    return np.asarray(leaves.take(np.arange(trees) * (inner + 1) - inner + node).sum(1))
 
 
 def sentence_inputs(claims: Sequence[Sentence], term_risks: Floats) -> Floats:

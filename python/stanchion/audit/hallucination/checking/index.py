@@ -38,13 +38,15 @@ class Index:
     def places(self, term: Term) -> list[tuple[int, int]]:
         """Each as a segment's number, and a place among its terms."""
         found = self._exact.get(term.key, []) + self._loose.get(term.key, [])
-        return found + [place for other in term.also for place in self._exact.get(other, [])]
+        for other in term.also:
+            found += self._exact.get(other, [])
+        return found
 
     def holds(self, terms: Sequence[Term]) -> Labels:
         """For each term, which segments have it."""
-        found = np.zeros((len(terms), len(self.segments)), bool)
-        for row, term in zip(found, terms, strict=True):
-            row[[number for number, _ in self.places(term)]] = True
+        width = len(self.segments)
+        found = np.zeros((len(terms), width), bool)
+        found.put([k * width + n for k, t in enumerate(terms) for n, _ in self.places(t)], True)
         return found
 
     def narrowed(self, sentences: Sequence[Sentence], budget: int) -> "Index":
@@ -92,13 +94,16 @@ class Index:
 
 def rarities(holds: Labels) -> Floats:
     """A term that few segments have says more about where a sentence belongs."""
-    return np.asarray(1 / np.sqrt(holds.sum(1).clip(min=1)))
+    return np.asarray(1 / np.sqrt(np.maximum(holds.sum(1), 1)))
 
 
 def covering(holds: Labels, most: int) -> list[int]:
     """The segment with the most of the terms, then that with the most of the others, and so on."""
     weights, chosen, least = rarities(holds), list[int](), 0.0
-    while len(chosen) < most and holds.size and (gains := weights @ holds).max() > least:
-        chosen.append(int(gains.argmax()))
-        weights, least = weights * ~holds[:, chosen[-1]], _LEAST_GAIN
+    while len(chosen) < most and holds.size:
+        gains = weights @ holds
+        if gains[best := int(gains.argmax())] <= least:
+            break
+        chosen.append(best)
+        weights[holds[:, best]], least = 0, _LEAST_GAIN
     return chosen

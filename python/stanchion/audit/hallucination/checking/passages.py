@@ -86,7 +86,9 @@ def _decoded(token: str) -> str:
 def _field(number: int, token: re.Match[str], levels: list[_Level]) -> Iterator[Segment]:
     value, level = _decoded(token[0]), levels[-1]
     if len(value) > _LONGEST_FIELD:
-        places = [each.start() for each in _JSON_CHARACTER.finditer(token[0], 1)]
+        places: Sequence[int] = range(1, len(token[0]))
+        if "\\" in token[0]:
+            places = [each.start() for each in _JSON_CHARACTER.finditer(token[0], 1)]
         for start, end, text, terms in sentences_of(value):
             yield Segment(
                 number, token.start() + places[start], token.start() + places[end], text, terms

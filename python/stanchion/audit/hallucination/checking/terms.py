@@ -74,6 +74,9 @@ class Term(NamedTuple):
     negated: bool
 
 
+_Reading = tuple[str, tuple[str, ...], Kind | None]  # a word's `key`, `also` and `kind`
+
+
 class Sentence(NamedTuple):
     start: int
     end: int
@@ -124,22 +127,23 @@ def terms_of(text: str, offset: int = 0) -> list[Term]:
     """Its words and numbers, but for those such as "the" that state nothing."""
     terms: list[Term] = []
     negated, is_opening = 0, True
-    for start, end, key, also, kind in _words(text):
-        if kind is None and not is_opening and text[start:end] == "A":  # as in "vitamin A"
+    for start, end, (key, also, kind) in _words(text):
+        if kind is None and key == "a" and not is_opening and text[start] == "A":  # "vitamin A"
             kind = Kind.NAME
         if kind is None:
             is_opening = key in ':."“*(' or (is_opening and not key.isalpha())
-            # A comma goes on with a list, as in "no pets, music or smoking".
-            is_list = key == "," and len(terms) > 1 and terms[-1].negated and " or " in text[end:]
-            negated = 0 if key in _CLAUSE_ENDS and not is_list else negated
-            negated = max(negated, 2) if negated and (key == "or" or is_list) else negated
+            if negated:
+                # A comma goes on with a list, as in "no pets, music or smoking".
+                is_list = key == "," and terms[-1].negated and " or " in text[end:]
+                goes_on = key == "or" or is_list
+                negated = max(negated, 2) if goes_on else negated * (key not in _CLAUSE_ENDS)
             continue
         kind = Kind.OPENING if is_opening and kind is Kind.NAME else kind
-        if terms and terms[-1].end + 1 == start + offset and text[start - 1] == "-":
+        if text[start - 1] == "-" and terms and terms[-1].end + 1 == start + offset:
             also += _joined(text, terms[-1].start - offset, end)
             terms[-1] = terms[-1]._replace(also=terms[-1].also + also[-1:])
         terms.append(Term(start + offset, end + offset, key, also, kind, negated > 0))
-        is_opening, negated = False, max(negated - 1, 0)
+        is_opening, negated = False, negated and negated - 1
         if kind is Kind.NEGATION and not text.startswith((" only", " just"), end):
             negated = _NEGATED_TERMS
     return terms
@@ -149,7 +153,7 @@ def _any_words(text: str, offset: int) -> list[Term]:
     """ "A" and "Both" are whole answers."""
     return [
         Term(start + offset, end + offset, key, (), Kind.WORD, False)
-        for start, end, key, _, _ in _words(text)
+        for start, end, (key, _, _) in _words(text)
         if key[:1].isalnum()
     ]
 
@@ -159,17 +163,17 @@ def _joined(text: str, start: int, end: int) -> tuple[str, ...]:
     return (key_of_word(text[start:end].replace("-", "")),)
 
 
-def _words(text: str) -> Iterator[tuple[int, int, str, tuple[str, ...], Kind | None]]:
+def _words(text: str) -> Iterator[tuple[int, int, _Reading]]:
     """Function words and marks have no kind."""
     place = 0
     for start, end, key, also in [*quantities(text), (len(text), len(text), "", ())]:
         for piece in WordBreaker(text[place:start], "en") if place < start else ():
             first, place = place, place + len(piece)
             if piece != " ":
-                yield (first, place) + _read_word(piece[:60])  # noqa: RUF005 (which is slower)
+                yield first, place, _read_word(piece[:60])
         if key:
             kind = Kind.WORD if text[start:end].lower() in _VAGUE_NUMBERS else Kind.NUMBER
-            yield start, end, key, also, kind if key[0] == "#" else Kind.NAME
+            yield start, end, (key, also, kind if key[0] == "#" else Kind.NAME)
         place = end
 
 
@@ -178,7 +182,7 @@ def key_of_word(word: str) -> str:
 
 
 @lru_cache(maxsize=50_000)
-def _read_word(word: str) -> tuple[str, tuple[str, ...], Kind | None]:
+def _read_word(word: str) -> _Reading:
     plain = _ACCENTS.sub("", unicodedata.normalize("NFKD", word).casefold()).replace("’", "'")
     plain = _CONTRACTION.sub("", plain)
     if plain in _NEGATIONS or plain.endswith("n't"):
