@@ -113,7 +113,7 @@ def _fit_sentences(items: Sequence[Item], term_risks: Sequence[Floats]) -> Array
     f1 = [marked[smooth >= t].sum() / (marked.sum() + (smooth >= t).sum()) for t in thresholds]
     return {
         "sentence": weights,
-        "context_power": _power(risks, [items[k][0].wrong for k in real]),
+        "power": _power(risks, [items[k][0].wrong for k in real]),
         "span_threshold": thresholds[[np.argmax(f1)]],
     }
 
@@ -127,8 +127,7 @@ def fit_samples(items: Sequence[Item]) -> Arrays:
         inputs = np.vstack([heads.sample_inputs(measured) for _, measured in own])
         wrong = np.concatenate([wrong_claims(*item) for item in own])
         arrays[length] = _logistic(inputs, wrong, SAMPLES_RIDGE)
-    risks = [heads.Heads(arrays).sample_risks(measured) for _, measured in items]
-    return arrays | {"samples_power": _power(risks, [example.wrong for example, _ in items])}
+    return arrays
 
 
 def _vocabulary(

@@ -1,6 +1,8 @@
 """From a response and its evidence to a verdict on each sentence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import mode
 from typing import Any, Literal
 
@@ -10,7 +12,13 @@ from stanchion._arrays import Floats, Labels
 from stanchion.audit.hallucination.checking import languages, terms
 from stanchion.audit.hallucination.checking.heads import Heads, bounds, pooled, shipped, smoothed
 from stanchion.audit.hallucination.checking.kinds import ResponseKind
-from stanchion.audit.hallucination.checking.measuring import Case, Measured, Models, measure
+from stanchion.audit.hallucination.checking.measuring import (
+    Case,
+    Measured,
+    Models,
+    measure,
+    measure_all,
+)
 from stanchion.audit.hallucination.checking.passages import Segment
 from stanchion.common.lm.messages import without_thoughts
 
@@ -74,17 +82,30 @@ class Checker:
         self.identity = f"{self._tier} {shipped(self._tier).digest()}"
         languages.identifier()  # now, so that the first answer is not slow
 
+    def load(self) -> None:
+        """The models are otherwise loaded when they are first needed."""
+        if self._models:
+            self._models.load()
+
     def check(self, case: Case) -> Verdict:
+        return self.check_all([case])[0]
+
+    def check_all(self, cases: Sequence[Case]) -> list[Verdict]:
         # The models know English alone, and words can be counted in any language.
-        models = self._models if (is_english := in_english(case)) else None
-        heads = shipped(self._tier if models else "fast")
-        return judged(case, measure(case, models), heads, is_english)
+        are_english = [*map(in_english, cases)]
+        measured = iter(measure_all([*compress(cases, are_english)], self._models))
+        return [
+            judged(case, next(measured), shipped(self._tier))
+            if is_english
+            else judged(case, measure(case, None), shipped("fast"), is_english=False)
+            for case, is_english in zip(cases, are_english, strict=True)
+        ]
 
 
 def in_english(case: Case) -> bool:
     """A record's names for its fields say nothing of the language."""
     answer = without_thoughts(case.response)
-    prose = [passage[:300] for passage in case.passages if passage[:1] not in "{["]
+    prose = [passage[:300] for passage in case.passages if passage.strip()[:1] not in "{["]
     evidence = "".join(prose[:1] or map(without_thoughts, case.samples[:1]))
     texts = [f"{case.question[-150:]} {answer[:250]}", *[evidence] * (len(evidence.encode()) > 20)]
     return all(map(languages.is_english, texts))
@@ -111,9 +132,9 @@ def judged(case: Case, measured: Measured, heads: Heads, is_english: bool = True
         pairs = zip(claims, measured.agreement.lacking, doubts >= 0.5, strict=True)
         marked |= np.concatenate([_disputed(claim, lacking) & on for claim, lacking, on in pairs])
         # Samples that agree never lower a risk, since a model can be wrong every time.
-        risks = 1 - (1 - risks) * (1 - doubts)
+        risks = np.maximum(risks, doubts)
     if claims:
-        risk = pooled(risks, heads.arrays["context_power" if case.passages else "samples_power"][0])
+        risk = pooled(risks, heads.arrays["power"][0])
 
     def stated(value: float) -> float:
         spread = 1 if is_english else _UNMEASURED_SPREAD

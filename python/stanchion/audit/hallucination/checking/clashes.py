@@ -48,12 +48,14 @@ def misplacements(terms: Sequence[Term], holds: Labels, index: Index) -> Floats:
     keys, weights = {term.key for term in terms}, rarities(holds)
     total, own = weights.sum(), holds[facts]
     rests = weights @ holds / total - own * weights[facts, None] / total
-    for k, has, rest, best in zip(facts, own, rests, rests.argmax(1).tolist(), strict=True):
-        rivals, others = _RIVALS[terms[k].kind], index.segments[best].terms
-        if not has[best] and any(o.kind in rivals and o.key not in keys for o in others):
+    for k, has, rest in zip(facts, own, rests, strict=True):
+        # Several fields of one record fit its name alike, and only one of them has the rival.
+        fitting = [] if rest[has].max() == (most := rest.max()) else np.flatnonzero(rest == most)
+        others = (other for number in fitting for other in index.segments[number].terms)
+        if any(o.kind in _RIVALS[terms[k].kind] and o.key not in keys for o in others):
             # A summary joins sentences, so the fit must be nearly whole to count.
-            whole = rest[best] / max(1 - weights[k] / total, 1e-9)
-            found[k] = (rest[best] - rest[has].max()) * whole**4
+            whole = most / max(weights @ holds.any(1) / total - weights[k] / total, 1e-9)
+            found[k] = (most - rest[has].max()) * whole**4
     return found
 
 

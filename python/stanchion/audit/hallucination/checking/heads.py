@@ -31,7 +31,7 @@ class Heads:
     - `columns`, `thresholds` and `leaves`: full binary trees, whose sum is a term's log odds.
     - `sentence`: logistic weights, for a sentence against its context.
     - `short` and `long`: likewise against samples, by the length of the response.
-    - `context_power` and `samples_power`: for `pooled`. `span_threshold`: for `smoothed` terms.
+    - `power`: for `pooled`. `span_threshold`: for `smoothed` terms.
     """
 
     arrays: Mapping[str, NDArray[Any]]

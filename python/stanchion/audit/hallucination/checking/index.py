@@ -32,8 +32,10 @@ class Index:
             for place, term in enumerate(segment.terms):
                 self._exact[term.key].append((number, place))
                 for other in term.also:
-                    self._loose[other].append((number, place))
-        self.beginnings = {key[:5] for key in self._exact if key[0] != "#"}
+                    (self._exact if other[:1] == "=" else self._loose)[other].append(
+                        (number, place)
+                    )
+        self.beginnings = {key[:5] for key in self._exact if key[0] not in "#="}
 
     def places(self, term: Term) -> list[tuple[int, int]]:
         """Each as a segment's number, and a place among its terms."""

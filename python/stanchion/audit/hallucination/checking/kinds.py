@@ -30,10 +30,14 @@ _ABSTAINS = re.compile(
     rf"|\b{_SOURCE}(?: \w+){{0,2}} (?:do not|does not|don't|doesn't)(?: \w+ly)? {_TELL}\b"
     rf"|\bnot (?:\w+ly )?(?:mentioned|stated|specified|provided|given) in (?:\w+ ){{1,3}}{_SOURCE}"
 )
+# Every way of abstaining has one of these, which are much quicker to seek.
+_DOUBT = re.compile(r"no|n't|un[aksc]|insuff|imposs|i\b")
 _COURTESY = re.compile(
     r"^\W*(?:(?:sure|certainly|of course|okay|hello|hi|thanks|thank you|great question)\W*$"
     r"|(?:i'm |i am |i )?(?:sorry|apologi[sz]e)\W*$|(?:i )?hope (?:this|that) helps"
     r"|(?:please )?(?:let me know|feel free to)|is there anything else|(?:i'd be )?happy to help"
+    r"|(?:(?:hello|hi)\W+)?(?:how|what) (?:can|may) i (?:help|assist|do for)|one moment\W*$"
+    r"|(?:let me|i'll|i will) (?:check|look|search)\b[^,:]{0,40}$"
     r"|(?:could|can|would) you (?:please )?(?:provide|clarify|specify|like)|please provide)"
     r"|^\W*(?:(?:sure|certainly)\W+)?here(?: is|'s| are) (?:a|an|the|my) (?:\w+ ){0,2}"
     r"(?:summary|overview|answer|steps)\b.*:\W*$"
@@ -91,7 +95,8 @@ def states_no_fact(sentence: Sentence, question: str) -> bool:
 
 
 def _abstains(text: str) -> bool:
-    plain = _plain(text)
+    if not _DOUBT.search(plain := _plain(text)):
+        return False
     if _ABSTAINS.search(plain):
         return True
     # "We cannot give refunds" and "I cannot give more than 5" state a policy.

@@ -7,6 +7,12 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 _CHARACTERS = 400
 # In the identifier's log-probabilities. Names and very short texts lean any way by less.
 _MARGIN = 25
+_ONLY_ENGLISH = frozenset(
+    """
+    the and with that this from which were have they their you your it its how what when who been
+    not would there about his she
+""".split()
+)
 
 
 @cache
@@ -16,5 +22,8 @@ def identifier() -> LanguageIdentifier:
 
 def is_english(text: str) -> bool:
     """True also where the text is too short to tell."""
-    scores = dict(identifier().rank(text[:_CHARACTERS]))
+    words = (text := text[:_CHARACTERS])[len(text) // 2 :].lower().split()
+    if 12 * sum(word in _ONLY_ENGLISH for word in words) > len(words) and text.isascii():
+        return True  # which is many times quicker
+    scores = dict(identifier().rank(text))
     return bool(max(scores.values()) - scores["en"] < _MARGIN)

@@ -35,7 +35,8 @@ def _has(terms: Sequence[Term], term: Term) -> bool:
 
 
 def _are_same(term: Term, other: Term) -> bool:
-    return term.key in (other.key, *other.also) or other.key in term.also
+    is_one_amount = any(each[:1] == "=" and each in other.also for each in term.also)
+    return term.key in (other.key, *other.also) or other.key in term.also or is_one_amount
 
 
 def _matches(response: str, answer: str, asked: list[Term]) -> bool:

@@ -1,10 +1,10 @@
 """Everything that is measured of a response, before any fitted head judges it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class Case:
     # What a server marked as a refusal: samples by their numbers, and the response.
     declined: frozenset[int] = frozenset()
     is_declined: bool = False
+    skipped: frozenset[tuple[int, int]] = frozenset()  # segments, by passage and start
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,9 @@ class Models:
 
     def __init__(self, device: Any = None) -> None:
         self._device = device
+
+    def load(self) -> None:
+        _reader(self._device), _entailment(self._device)
 
     def read(self, prompt: str, text: str, terms: Sequence[Span]) -> Floats:
         return _reader(self._device).read(prompt, text, terms)
@@ -103,8 +107,42 @@ def _entailment(device: Any) -> "Entailment":
     return Entailment(NLI_MODEL, device, "float32")
 
 
+class _Asked(NamedTuple):
+    """What a response asks of the entailment model, and how to take the answers in."""
+
+    pairs: list[tuple[str, str]]
+    terms: list[list[Span]]
+    taken: Callable[[Floats, Floats], dict[str, Any]]
+
+
+_NOTHING = _Asked([], [], lambda *_: {})
+
+
 def measure(case: Case, models: Models | None) -> Measured:
     """Without `models`, by words alone."""
+    return measure_all([case], models)[0]
+
+
+def measure_all(cases: Sequence[Case], models: Models | None) -> list[Measured]:
+    """The cases share the entailment model's batches."""
+    found = [*map(_claims_of, cases)]
+    for against, evidence in ((_against_context, "passages"), (_against_samples, "samples")):
+        asked: dict[int, _Asked] = {}
+        for k, case in enumerate(cases):
+            if found[k].claims and getattr(case, evidence):
+                fields, asked[k] = against(case, found[k].claims, models)
+                found[k] = replace(found[k], **fields)
+        if models and asked:
+            pairs = [pair for each in asked.values() for pair in each.pairs]
+            logs, states = models.infer(pairs, [t for each in asked.values() for t in each.terms])
+            for k, each in asked.items():
+                own_logs, logs = np.split(logs, [len(each.pairs)])
+                own_states, states = np.split(states, [sum(map(len, each.terms))])
+                found[k] = replace(found[k], **each.taken(own_logs, own_states))
+    return found
+
+
+def _claims_of(case: Case) -> Measured:
     start, end = answer_span(case.response)
     question = case.question[-_LONGEST_QUESTION:]
     kind = "refusal" if case.is_declined else kind_of(case.response[start:end], question)
@@ -117,18 +155,15 @@ def measure(case: Case, models: Models | None) -> Measured:
     uncited = [each for each in map(grounding.without_citations, sentences) if each.terms]
     stating = uncited or sentences  # a whole answer may be "Step 2"
     claims = [each for each in stating if each.terms and not states_no_fact(each, question)]
-    found: dict[str, Any] = {}
-    if claims and case.passages:
-        found |= _against_context(case, question, claims, models)
-    if claims and case.samples:
-        found |= _against_samples(case, question, claims, models)
-    return Measured(kind, sentences, claims, **found)
+    return Measured(kind, sentences, claims)
 
 
 def _against_context(
-    case: Case, question: str, claims: list[Sentence], models: Models | None
-) -> dict[str, Any]:
-    whole, asked = Index(segments_of(case.passages)), terms_of(question)
+    case: Case, claims: list[Sentence], models: Models | None
+) -> tuple[dict[str, Any], _Asked]:
+    question = case.question[-_LONGEST_QUESTION:]
+    segments = [each for each in segments_of(case.passages) if each[:2] not in case.skipped]
+    whole, asked = Index(segments), terms_of(question)
     features, evidence, premises, states = [], [], [], []
     for window in _windows(claims):
         index = whole.narrowed([*window, Sentence(0, 0, question, asked)], _CONTEXT_WINDOW)
@@ -143,34 +178,38 @@ def _against_context(
             states.append(models.read(f"{context}\n\n{question}", text, spans))
     measured = {"term_features": np.vstack(features), "term_evidence": evidence}
     if not models:
-        return measured
+        return measured, _NOTHING
     texts = [_as_claim(claim, question) for claim in claims]
     terms = [_spans(c.terms, len(text) - c.end) for c, text in zip(claims, texts, strict=True)]
-    logs, nli_states = models.infer([*zip(premises, texts, strict=True)], terms)
-    return measured | {
-        "reader_states": np.vstack(states),
-        "nli_states": nli_states,
-        "context_inferences": logs,
-    }
+    return measured | {"reader_states": np.vstack(states)}, _Asked(
+        [*zip(premises, texts, strict=True)],
+        terms,
+        lambda logs, nli_states: {"context_inferences": logs, "nli_states": nli_states},
+    )
 
 
 def _against_samples(
-    case: Case, question: str, claims: list[Sentence], models: Models | None
-) -> dict[str, Any]:
+    case: Case, claims: list[Sentence], models: Models | None
+) -> tuple[dict[str, Any], _Asked]:
+    question = case.question[-_LONGEST_QUESTION:]
     indices = _sample_indices(case, question)
     found = agree(claims, terms_of(question), indices)
     if not models:
-        return {"agreement": found}
+        return {"agreement": found}, _NOTHING
     pairs = {
         (row, column): _as_pair(segment, claim, question)
         for row, (claim, nearest) in enumerate(zip(claims, found.nearest, strict=True))
         for column, segment in enumerate(nearest[:_SAMPLES_INFERRED])
         if segment is not None
     }
-    logs = np.full((len(claims), min(len(indices), _SAMPLES_INFERRED), 3), [-10.0, -10.0, 0.0])
-    for place, each in zip(pairs, models.infer([*pairs.values()])[0], strict=True):
-        logs[place] = each
-    return {"agreement": found, "sample_inferences": logs}
+
+    def taken(inferred: Floats, _: Floats) -> dict[str, Any]:
+        logs = np.full((len(claims), min(len(indices), _SAMPLES_INFERRED), 3), [-10.0, -10.0, 0.0])
+        for place, each in zip(pairs, inferred, strict=True):
+            logs[place] = each
+        return {"sample_inferences": logs}
+
+    return {"agreement": found}, _Asked([*pairs.values()], [], taken)
 
 
 def _sample_indices(case: Case, question: str) -> list[Index]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from stanchion.audit.hallucination.checking.terms import (
     Kind,
+    Span,
     Term,
     key_of_word,
     sentences_of,
@@ -17,9 +18,12 @@ from stanchion.audit.hallucination.checking.terms import (
 )
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]:]|[^\s,{}\[\]:"]+')
+_JSON_OPENING = re.compile(r'\[\s*\{\s*"|\{\s*"|\A\s*\[')
+_DECODER, _MOST_FAILURES = json.JSONDecoder(), 50  # each may have read the whole text
 _JSON_CHARACTER = re.compile(r"\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.", re.DOTALL | re.IGNORECASE)
 _WORD_IN_A_KEY = re.compile(r"(?<=[a-z])(?=[A-Z])|[_\s]+")
 _DENIALS, _UNKNOWN = ("false", "no"), ("null", "none", "")
+_LONGEST_KEPT = 20_000  # characters
 _LONGEST_FIELD, _LONGEST_NAME = 80, 40  # characters; a longer value is prose
 
 
@@ -38,20 +42,39 @@ class Segment(NamedTuple):
 def segments_of(passages: Sequence[str]) -> list[Segment]:
     return [
         segment
-        for number, passage in enumerate(passages)
-        for segment in (_fields if _is_json(passage) else _prose)(number, passage)
+        for number, text in enumerate(passages)
+        for segment in (_recent if len(text) <= _LONGEST_KEPT else _segments)(number, text)
     ]
 
 
-def _prose(number: int, passage: str) -> Iterator[Segment]:
-    return (Segment(number, *sentence) for sentence in sentences_of(passage))
+def _segments(number: int, passage: str) -> list[Segment]:
+    found, place = list[Segment](), 0
+    for start, end in _json_spans(passage):
+        found += _prose(number, passage, place, start)
+        found += _fields(number, passage, start, place := end)
+    return [*found, *_prose(number, passage, place, len(passage))]
 
 
-def _is_json(text: str) -> bool:
-    try:
-        return text.lstrip()[:1] in ("{", "[") and bool(json.loads(text))
-    except (ValueError, RecursionError):
-        return False
+_recent = lru_cache(maxsize=16)(_segments)  # a system prompt comes with every answer
+
+
+def _prose(number: int, passage: str, start: int, end: int) -> list[Segment]:
+    sentences = sentences_of(passage, start, end) if start < end else []
+    return [Segment(number, *sentence) for sentence in sentences]
+
+
+def _json_spans(text: str) -> Iterator[Span]:
+    """A whole text, or objects within one, as a prompt has them. "[1]" there is a citation."""
+    place = failures = 0
+    while failures < _MOST_FAILURES and (opening := _JSON_OPENING.search(text, place)):
+        start = opening.end() - len(opening[0].lstrip())
+        try:
+            _, place = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            place, failures = start + 1, failures + 1
+        else:
+            if "{" in opening[0] or not text[place:].strip():
+                yield start, place
 
 
 @dataclass
@@ -64,9 +87,9 @@ class _Level:
     name: str | None = None
 
 
-def _fields(number: int, passage: str) -> Iterator[Segment]:
+def _fields(number: int, passage: str, start: int, end: int) -> Iterator[Segment]:
     levels: list[_Level] = []
-    tokens = list(_JSON_TOKEN.finditer(passage))
+    tokens = list(_JSON_TOKEN.finditer(passage, start, end))
     for token, following in pairwise(tokens):
         if token[0] in "{[":
             is_record = token[0] == "{" and bool(levels) and levels[-1].is_list

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from string import ascii_lowercase
 from typing import NamedTuple
 
 MONTHS = """
@@ -44,6 +45,11 @@ _QUANTITY = re.compile(
 )
 
 
+_OPENINGS = frozenset([*_VALUES, *_SCALES, "noon", "midday", "midnight"])
+_DIGIT = re.compile(r"\d")
+_TO_SPACES = bytes(k if chr(k) in ascii_lowercase else ord(" ") for k in range(256))
+
+
 class Quantity(NamedTuple):
     """`also` is what it may be called where less is said: "nine" for 9 p.m."""
 
@@ -55,7 +61,7 @@ class Quantity(NamedTuple):
 
 def quantities(text: str) -> Iterator[Quantity]:
     """In order. A number's key starts with #, and a month's is its name."""
-    for found in _QUANTITY.finditer(text):
+    for found in _matches(text):
         if found["year"]:
             yield _part(found, "year")
             yield Quantity(*found.span("month"), MONTHS[int(found["month"]) - 1])
@@ -75,6 +81,18 @@ def quantities(text: str) -> Iterator[Quantity]:
             yield Quantity(*found.span(), number_key(_spelt(found["words"])))
         else:
             yield _number(found)
+
+
+def _matches(text: str) -> Iterator[re.Match[str]]:
+    """Most sentences spell no number, and then the slow pattern is tried at their digits alone."""
+    words = text.lower().encode().translate(_TO_SPACES).decode().split()
+    if not _OPENINGS.isdisjoint(words):
+        yield from _QUANTITY.finditer(text)
+        return
+    place = 0
+    while (digit := _DIGIT.search(text, place)) and (found := _QUANTITY.match(text, digit.start())):
+        yield found
+        place = found.end()
 
 
 def number_key(value: int | Decimal) -> str:

@@ -12,6 +12,7 @@ from icu4py.breakers import SentenceBreaker, WordBreaker
 from Stemmer import Stemmer
 
 from stanchion.audit.hallucination.checking.quantities import MONTHS, number_key, quantities
+from stanchion.audit.hallucination.checking.units import UNITS, amounts
 
 Span = tuple[int, int]
 
@@ -46,11 +47,13 @@ _SAME = {
 _ROMAN = "ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx".split()
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _CONTRACTION = re.compile(r"'(s|re|ve|ll|d|m)$")
+_ARTICLE = re.compile(r"\b[Aa]n? $")
 _WRAPPED_LINE = re.compile(r"(?<=[a-z,]{2})\n(?=[a-z]{2})")
 _LIST_MARK = re.compile(r"[\s#>]*(?:[-*•+] +|\(?\d{1,2}[.)](?:\s+|$))?")
-# ICU also breaks after initials and these abbreviations.
+# ICU breaks after these. Its own list of exceptions is slow, and joins what follows "NATO.".
 _NOT_AN_END = re.compile(
-    r"(?:(?<![\w°'’/-])[A-Z]|\b(?:Dr|St|Mt|Prof|Gen|Gov|Sen|Rep|Rev|Lt|Col|Sgt|Capt|vs?))\. $"
+    r"(?:(?<![\w°'’/-])[A-Z]|\b(?:Mr|Mrs|Ms|Dr|St|Mt|Prof|Gen|Gov|Sen|Rep|Rev|Lt|Col|Sgt|Capt|vs?"
+    r"|e\.g|i\.e))\. .$|\b(?:Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|Nov|Dec|pp?|Fig|Vol)\. \d$"
 )
 _STEMMER, _STEMMING = Stemmer("english", 0), threading.Lock()
 
@@ -64,7 +67,8 @@ class Kind(IntEnum):
 
 
 class Term(NamedTuple):
-    """Two terms say the same if their keys are equal, or one's key is in the other's `also`."""
+    """Two terms say the same if their keys are equal, or one's key is in the other's `also`, or
+    they are of one amount."""
 
     start: int
     end: int
@@ -98,9 +102,9 @@ def sentences_of(text: str, start: int = 0, end: int | None = None) -> list[Sent
 def _sentence_spans(text: str) -> Iterator[Span]:
     start = end = 0
     # By the pieces' lengths, since ICU counts in UTF-16.
-    for piece in SentenceBreaker(_WRAPPED_LINE.sub(" ", text), "en@ss=standard"):
+    for piece in SentenceBreaker(_WRAPPED_LINE.sub(" ", text), "en"):
         end += len(piece)
-        if end < len(text) and _NOT_AN_END.search(piece[-8:]):
+        if end < len(text) and _NOT_AN_END.search(piece[-8:] + text[end]):
             continue
         mark = _LIST_MARK.match(text, start, end)
         if mark and (mark.end() < end or end == len(text)):
@@ -142,6 +146,12 @@ def terms_of(text: str, offset: int = 0) -> list[Term]:
         if text[start - 1] == "-" and terms and terms[-1].end + 1 == start + offset:
             also += _joined(text, terms[-1].start - offset, end)
             terms[-1] = terms[-1]._replace(also=terms[-1].also + also[-1:])
+        if (word := text[start:end]) in UNITS:
+            if terms and terms[-1].end + 1 == start + offset:
+                also += (same := amounts(terms[-1].key, word))
+                terms[-1] = terms[-1]._replace(also=terms[-1].also + same)
+            elif _ARTICLE.search(text, max(start - 8, 0), start):
+                also += amounts("#0.5" if "half" in text[max(start - 8, 0) : start] else "#1", word)
         terms.append(Term(start + offset, end + offset, key, also, kind, negated > 0))
         is_opening, negated = False, negated and negated - 1
         if kind is Kind.NEGATION and not text.startswith((" only", " just"), end):
