@@ -13,6 +13,7 @@ from stanchion.cli import (
     _editing,
     _embeddings,
     _epidemic,
+    _guard,
     _hallucination,
     _harm,
     _merging,
@@ -32,6 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(_hallucination.detect)
+app.command()(_guard.guard)
 app.add_typer(_hallucination.group, name="hallucination")
 app.add_typer(_harm.group, name="harm")
 app.command()(_saliency.saliency)

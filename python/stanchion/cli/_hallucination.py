@@ -19,15 +19,17 @@ from stanchion.cli._terminal import (
     Dtype,
     JsonFlag,
     Overwrite,
-    default_of,
     print_json,
+    printable,
 )
 from stanchion.common.files.outputs import check_output
 
-group = typer.Typer(no_args_is_help=True, help="Evaluate and calibrate the output of `detect`.")
+group = typer.Typer(
+    no_args_is_help=True, help="Read, evaluate and calibrate the output of `detect`."
+)
 
 Scored = Annotated[
-    Path, Argument(help="The output of `detect`, with `correct`, `spans` or `answers`.")
+    Path, Argument(help="The output of `detect` with labels, or the labels from a report.")
 ]
 Signals = Annotated[
     str | None, Option(help="Numeric fields, separated by commas. [default: all the detector's]")
@@ -40,14 +42,19 @@ FoldSeed = Annotated[int, Option(help="For the cross-validation.")]
 
 
 def detect(
-    source: Annotated[
-        Path,
+    sources: Annotated[
+        list[Path],
         Argument(
-            metavar="INPUT",
-            help="A table with `question`, and optionally `context`, `response` and `samples`.",
+            metavar="INPUT...",
+            help="A log of conversations, or a table with `question`, `response` and `context`. "
+            "For an OpenAI batch, its input and its output.",
         ),
     ],
-    output: Annotated[Path, Option(help="The JSON Lines file to write, or to resume.")],
+    output: Annotated[Path, Option(help="The .jsonl or .csv file to write, or to resume.")],
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FIELD", help="Where your rows keep it, as in response=result.text."),
+    ] = None,
     model: Annotated[
         str | None,
         Option(
@@ -62,13 +69,11 @@ def detect(
         int | None,
         Option(help="Answers to draw. [default: 10, or none for a response that has a context]"),
     ] = None,
-    temperature: Annotated[float, Option(help="For drawing.")] = default_of(
-        Detector, "temperature"
-    ),
-    top_p: Annotated[float, Option(help="For drawing.")] = default_of(Detector, "top_p"),
-    max_tokens: Annotated[int, Option(help="The longest answer drawn.")] = default_of(
-        Detector, "max_tokens"
-    ),
+    temperature: Annotated[float | None, Option(help="For drawing. [default: 1]")] = None,
+    top_p: Annotated[float | None, Option(help="For drawing. [default: 1]")] = None,
+    max_tokens: Annotated[
+        int | None, Option(help="The longest answer drawn. [default: 64, except in a log]")
+    ] = None,
     instruction: Annotated[
         str | None,
         Option(help="Text before each question; '' for none. [default: asks for a short answer]"),
@@ -76,7 +81,7 @@ def detect(
     layer: Annotated[int | None, Option(help="The layer to read. [default: the middle]")] = None,
     nli_model: Annotated[str | None, Option(help="An NLI model, for semantic entropy.")] = None,
     calibration: Annotated[
-        Path | None, Option(help="From `hallucination calibrate`; adds `p_wrong`.")
+        Path | None, Option(help="Adds `p_wrong`, and brings the settings that it was fitted with.")
     ] = None,
     error_rate: ErrorRate = None,
     server: Annotated[
@@ -100,6 +105,9 @@ def detect(
     as_json: JsonFlag = False,
 ) -> None:
     """Check answers against their context and against other samples."""
+    fitted = hallucination.Calibration.load(calibration) if calibration else None
+    if server and fitted:
+        server_model = server_model or fitted.settings.get("server_model")
     if bool(server) != bool(server_model):
         raise ValueError("--server and --server-model must be given together")
     chat_server: Any = (
@@ -119,7 +127,7 @@ def detect(
         instruction=instruction,
         layer=layer,
         nli_model=nli_model,
-        calibration=hallucination.Calibration.load(calibration) if calibration else None,
+        calibration=fitted,
         error_rate=error_rate,
         seed=seed,
         device=device,
@@ -128,11 +136,17 @@ def detect(
     )
     cluster = cluster_at(ray, workers, cpus, gpus)
     summary = hallucination.score_file_on(
-        cluster, build, source, output, overwrite=overwrite, progress=True
+        cluster,
+        build,
+        sources,
+        output,
+        columns=_columns(column or []),
+        overwrite=overwrite,
+        progress=True,
     )
     report.print_run(output, summary, show, as_json=as_json)
     if summary.failed:
-        report.print_failures(source, output, summary)
+        report.print_failures(output, summary)
         raise typer.Exit(1)
 
 
@@ -177,7 +191,7 @@ def calibrate(
 def apply(
     scored: Annotated[Path, Argument(help="The output of `detect`.")],
     calibration: Annotated[Path, Option(help="From `hallucination calibrate`.")],
-    output: Annotated[Path, Option(help="The JSON Lines file to write.")],
+    output: Annotated[Path, Option(help="The .jsonl or .csv file to write.")],
     error_rate: ErrorRate = None,
     overwrite: Overwrite = False,
     show: Show = 20,
@@ -188,6 +202,25 @@ def apply(
     fitted = hallucination.Calibration.load(calibration)
     summary = fitted.apply_file(scored, output, error_rate=error_rate)
     report.print_run(output, summary, show, as_json=as_json)
+
+
+@group.command("report")
+def write_report(
+    scores: Annotated[Path, Argument(help="The output of `detect`.")],
+    output: Annotated[Path, Option(help="The .html file to write.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one page on which to read, search and label the answers."""
+    check_output(output, scores, overwrite=overwrite)
+    rows = hallucination.write_report(scores, output)
+    print(f"Wrote {rows:,} answers to {printable(output)}. Open it in a browser.")
+
+
+def _columns(pairs: list[str]) -> dict[str, str]:
+    columns = {name: field for name, mark, field in (p.partition("=") for p in pairs) if mark}
+    if len(columns) < len(pairs):
+        raise ValueError(f"each --column must be NAME=FIELD, with a name of its own, got {pairs}")
+    return columns
 
 
 def _names(text: str | None) -> list[str] | None:

@@ -4,32 +4,30 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
-from itertools import islice, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 from rich.text import Text
 
-from stanchion.audit.hallucination import Calibration, Evaluation, RunSummary
+from stanchion.audit.hallucination import Calibration, Evaluation, RunSummary, read_scores
 from stanchion.cli._terminal import console, new_table, print_error, print_json, printable
 from stanchion.common.files.fields import Row, texts_of, value_of
-from stanchion.common.files.tables import read_table
 
 _ERROR = "detect_error"
 _MOST_CHARACTERS = 320
-_MOST_FAILURES = 5
 _ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
 _WITHHELD_PERCENT = (25, 50)
 
 
 def print_run(output: Path, summary: RunSummary, show: int, *, as_json: bool) -> None:
     if as_json:
-        print_json({"output": output, **asdict(summary)})
+        counted = {name: getattr(summary, name) for name in ("rows", "resumed", "failed")}
+        print_json({"output": output, **counted})
         return
     notes: Counter[str] = Counter()
 
     def scored_rows() -> Iterator[tuple[int, Row]]:
-        for number, (_, row) in enumerate(read_table(output, [_ERROR]), 1):
+        for number, row in enumerate(read_scores(output), 1):
             if row[_ERROR] is None:
                 notes["empty samples left out"] += row["empty_samples"]
                 notes["answers cut at --max-tokens"] += row["truncated_samples"]
@@ -139,13 +137,11 @@ def _samples(row: Row) -> str:
     return "\n".join(lines + [f"and {len(counts) - 3} more"] * (len(counts) > 3))
 
 
-def print_failures(source: Path, output: Path, summary: RunSummary) -> None:
-    pairs = zip(read_table(source, ["question"]), read_table(output, [_ERROR]), strict=False)
-    failures = ((given.place, row[_ERROR]) for given, (_, row) in pairs if row[_ERROR] is not None)
-    for place, message in islice(failures, _MOST_FAILURES):
-        print_error(f"{source}, {place}: {message}")
-    if summary.failed > _MOST_FAILURES:
-        print_error(f"{summary.failed - _MOST_FAILURES:,} more rows have a {_ERROR} in {output}")
+def print_failures(output: Path, summary: RunSummary) -> None:
+    for failure in summary.failures:
+        print_error(failure)
+    if more := summary.failed - len(summary.failures):
+        print_error(f"{more:,} more rows have a {_ERROR} in {output}")
 
 
 def print_evaluation(evaluation: Evaluation, against: str) -> None:

@@ -1,6 +1,5 @@
 """`stanchion schedule`."""
 
-import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +8,15 @@ import typer
 from typer import Argument, Option
 
 from stanchion._options import check_number
+from stanchion.cli._proxies import (
+    DrainSeconds,
+    Host,
+    MaxBodyBytes,
+    Port,
+    Timeout,
+    Upstream,
+    announce,
+)
 from stanchion.cli._terminal import (
     JsonFlag,
     Overwrite,
@@ -162,12 +170,12 @@ def fit(
 
 @group.command()
 def gateway(
-    upstream: Annotated[str, Option(metavar="URL", help="An OpenAI-compatible server.")],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8400,
+    upstream: Upstream,
+    host: Host = "127.0.0.1",
+    port: Port = 8400,
     slots: Annotated[int, Option(help="Requests at the upstream at once: its batch size.")] = 8,
     max_queue: Annotated[int, Option(help="Requests that may wait; more get 429.")] = 1024,
-    max_body_bytes: Annotated[int, Option(help="Larger requests get 413.")] = 4 * 2**20,
+    max_body_bytes: MaxBodyBytes = 4 * 2**20,
     priority: Annotated[
         Literal["vllm", "sglang"] | None,
         Option(help="Also send `priority`, as this engine reads it."),
@@ -177,8 +185,8 @@ def gateway(
         Path | None, Option(help="A .safetensors file, to resume from and to save in.")
     ] = None,
     guard_seconds: Guard = _GUARD_SECONDS,
-    timeout: Annotated[float, Option(help="Seconds for which either side may be silent.")] = 600,
-    drain_seconds: Annotated[float, Option(help="To finish requests in, after SIGTERM.")] = 60,
+    timeout: Timeout = 600,
+    drain_seconds: DrainSeconds = 60,
 ) -> None:
     """Hold requests in front of a server, and release the most promising first."""
     scheduling.run_gateway(
@@ -194,7 +202,7 @@ def gateway(
         guard_seconds=guard_seconds,
         timeout=timeout,
         drain_seconds=drain_seconds,
-        on_ready=lambda url: print(f"Listening on {url}", file=sys.stderr, flush=True),
+        on_ready=announce,
     )
 
 

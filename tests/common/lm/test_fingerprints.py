@@ -17,7 +17,7 @@ def norm_tuned(model):
 
 
 def test_a_model_keeps_its_identity_in_any_float_type_and_a_tuned_one_loses_it(tiny_folder):
-    own = [Detector(tiny_folder, dtype=dtype)._settings["weights"] for dtype in TYPES]
+    own = [Detector(tiny_folder, dtype=dtype)._settings(True)["weights"] for dtype in TYPES]
     assert all(are_one_model(a, b) for a in own for b in own)
     model = Detector(tiny_folder)._pipeline.model.runner._model
     assert not any(are_one_model(own[0], fingerprint(norm_tuned(model).to(t))) for t in TYPES)

@@ -3,10 +3,7 @@
 import json
 import queue
 import signal
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,61 +12,17 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
 from stanchion.serve.scheduling import LengthPredictor
+from tests.proxies import KEY, starter
 
-KEY = "sk-test-secret"
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of plain completions
-
-
-class Gateway:
-    def __init__(self, upstream, *options):
-        command = [sys.executable, "-m", "stanchion.cli", "schedule", "gateway", "--port", "0"]
-        command += ["--upstream", upstream, *map(str, options)]
-        self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        self.greeting = self.process.stdout.readline()
-        self.url = self.greeting.split()[-1]
-        self.client = openai.OpenAI(base_url=self.url, api_key=KEY, max_retries=0, timeout=120)
-
-    def ask(self, prompt, **options):
-        return self.client.completions.create(model="m", prompt=prompt, **options)
-
-    def get(self, route):
-        return requests.get(self.url.removesuffix("/v1") + route, timeout=10)
-
-    def wait_for(self, **expected):
-        deadline = time.monotonic() + 20
-        while not expected.items() <= (health := self.get("/health").json()).items():
-            assert time.monotonic() < deadline, health
-            time.sleep(0.01)
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return sum(s.value for s in samples if (s.name, s.labels) == (f"stanchion_{name}", labels))
-
-    def stop(self):
-        """What it printed."""
-        self.process.terminate()
-        return self.process.communicate(timeout=30)[0]
 
 
 @pytest.fixture
 def start():
-    started = []
-
-    def start(*arguments):
-        started.append(Gateway(*arguments))
-        return started[-1]
-
-    yield start
-    for gateway in started:
-        gateway.process.kill()
-        gateway.process.wait()
-        gateway.process.stdout.close()
+    with starter("schedule gateway") as start:
+        yield start
 
 
 class Scripted(BaseHTTPRequestHandler):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from stanchion.common.events import Splitter
 from stanchion.serve.scheduling._openai import Tally, demand_of
 
 
@@ -31,11 +32,14 @@ def test_a_stream_is_counted_wherever_it_is_cut():
     events.append({"choices": [{"delta": {}, "finish_reason": "length"}]})
     stream = "".join(f"data: {json.dumps(e, ensure_ascii=False)}\r\n\r\n" for e in events).encode()
     for cut in range(len(stream) - 2):
-        tally = Tally()
-        whole = tally.read_stream(stream[:cut])
-        assert whole[-4:] in (b"", b"\r\n\r\n")
+        tally, splitter = Tally(), Splitter()
+        for event in (first := splitter.feed(stream[:cut])):
+            tally.read_event(event)
+        assert all(event.endswith(b"\r\n\r\n") for event in first)
         assert (tally.outcome(), tally.has_ended) == (None, False)
-        assert whole + tally.read_stream(stream[cut:]) == stream
+        for event in (rest := splitter.feed(stream[cut:])):
+            tally.read_event(event)
+        assert b"".join(first + rest) == stream
         assert tally.outcome() == (3, True)
-    tally.read_stream(b'data: {"choices": [], "usage": {"completion_tokens": 9}}\n\n')
+    tally.read_event(b'data: {"choices": [], "usage": {"completion_tokens": 9}}\n\n')
     assert tally.outcome() == (9, True)

@@ -8,17 +8,22 @@ from stanchion.audit.hallucination._evaluation import (
     SpanQuality,
     evaluate,
 )
-from stanchion.audit.hallucination._files import RunSummary, score_file_on
+from stanchion.audit.hallucination._files import RunSummary, read_scores, score_file_on
+from stanchion.audit.hallucination._guard import Check, Guard
+from stanchion.audit.hallucination._report import write_report
 from stanchion.audit.hallucination._results import Detection, Word
 from stanchion.audit.hallucination._scores import Scores, score_states
+from stanchion.audit.hallucination._serving import run_proxy
 from stanchion.audit.hallucination.checking.checker import Evidence, Sentence, Span
 
 __all__ = [
     "Calibration",
+    "Check",
     "Detection",
     "Detector",
     "Evaluation",
     "Evidence",
+    "Guard",
     "RunSummary",
     "Scores",
     "Sentence",
@@ -27,6 +32,9 @@ __all__ = [
     "SpanQuality",
     "Word",
     "evaluate",
+    "read_scores",
+    "run_proxy",
     "score_file_on",
     "score_states",
+    "write_report",
 ]

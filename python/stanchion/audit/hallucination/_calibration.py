@@ -1,6 +1,6 @@
 """From signals to the probability that an answer is wrong."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from stanchion.common.lm.messages import without_thoughts
 MIN_ROWS_OF_EACH_KIND = 10
 _KIND, _FORMAT_VERSION = "hallucination calibration", 1
 _FOLDS, _REPEATS = 10, 5
+_OF_STATES = ("avg_wd", "eigen_wd", "response_wd", "eigen_score", "token_entropy")
 _LOGARITHMIC = ("eigen_wd", "answer_length")  # they span orders of magnitude
 
 
@@ -35,7 +36,8 @@ class Calibration:
 
     Attributes:
         signals: The fields that it reads.
-        settings: The detector's settings in the fitted rows. A detector with others refuses it.
+        settings: The detector's settings in the fitted rows. A detector takes them over, and
+            refuses others.
     """
 
     signals: tuple[str, ...]
@@ -45,6 +47,7 @@ class Calibration:
     _wrong: Labels = field(repr=False)
     _sample_counts: Sequence[int] = field(default=(), repr=False)
     _sources: Sequence[str] = field(default=(), repr=False)
+    _model: str | None = field(default=None, repr=False)  # its name
 
     @classmethod
     def fit(
@@ -88,6 +91,9 @@ class Calibration:
 
         No model runs. Failed rows pass unchanged. Rows unlike the fitted ones raise ValueError.
         """
+        return map(self._judge_of_rows(error_rate), rows)
+
+    def _judge_of_rows(self, error_rate: float | None) -> Callable[[Row], dict[str, Any]]:
         threshold = None if error_rate is None else self.threshold(error_rate)
         stamp = {"calibration": self._digest(), "error_rate": error_rate}
 
@@ -99,12 +105,12 @@ class Calibration:
                     output[PROVENANCE] = provenance | stamp
             return output
 
-        return map(judged, rows)
+        return judged
 
     def apply_file(
         self, source: str | Path, output: str | Path, *, error_rate: float | None = None
     ) -> _files.RunSummary:
-        """`apply` from the detector's output to a JSON Lines file, which it replaces."""
+        """`apply` from the detector's output to a JSON Lines or CSV file, which it replaces."""
         return _files.judge_file(self, Path(source), Path(output), error_rate)
 
     @property
@@ -140,6 +146,7 @@ class Calibration:
             "settings": self.settings,
             "sample_counts": self._sample_counts,
             "sources": self._sources,
+            "model": self._model,
         }
         arrays = {"weights": self._weights, "held_out": self._held_out, "wrong": self._wrong}
         save_state(path, _KIND, _FORMAT_VERSION, details, arrays)
@@ -156,6 +163,7 @@ class Calibration:
                 arrays["wrong"],
                 details["sample_counts"],
                 details["sources"],
+                details.get("model"),
             )
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks {error}") from None
@@ -172,22 +180,53 @@ class Calibration:
         flagged = None if threshold is None else p_wrong > threshold or least == CONTRADICTED
         return {"p_wrong": p_wrong, "flagged": flagged}
 
-    def _require_settings(self, settings: Row) -> None:
-        fitted = dict(self.settings)
-        if "semantic_entropy" not in self.signals:
-            fitted.pop("nli_model", None)
-        if "risk" not in self.signals:
-            fitted.pop("checker", None)
+    @property
+    def _needs_model(self) -> bool:
+        return "model" in self._sources or not {*self.signals}.isdisjoint(_OF_STATES)
+
+    @property
+    def _binding(self) -> dict[str, Any]:
+        """The settings on which its signals depend."""
+        is_drawn = not {*self._sources} <= {"none", "input"}
+        bear = {
+            ("nli_model",): "semantic_entropy" in self.signals,
+            ("checker",): "risk" in self.signals,
+            _settings.OF_THE_MODEL: self._needs_model,
+            _settings.OF_THE_SERVER: is_drawn,
+            _settings.OF_DRAWING: is_drawn,
+            ("instruction",): is_drawn or self._needs_model,
+        }
+        idle = {name for names, does in bear.items() if not does for name in names}
+        return {name: value for name, value in self.settings.items() if name not in idle}
+
+    def _options(self) -> dict[str, Any]:
+        """The arguments of the detector that scored its rows."""
+        binding, sources = self._binding, {*self._sources}
+        names = ("layer", "nli_model", "instruction", *_settings.OF_DRAWING)
+        options = {name: binding.get(name) for name in names}
+        if options["max_tokens"] == _settings.MAX_TOKENS:
+            options["max_tokens"] = options["log_max_tokens"]
+        return options | {
+            "fast": str(self.settings.get("checker")).startswith("fast"),
+            "model": self._model if self._needs_model else None,
+            "always_draws": "none" not in sources and bool(sources - {"input"}),
+        }
+
+    def _require_settings(self, settings: Row, *, only: Sequence[str] = ()) -> None:
+        fitted = {name: v for name, v in self._binding.items() if name in only or not only}
         if changes := _settings.differences(fitted, settings):
-            raise ValueError(f"the calibration does not apply: it was fitted with {changes}")
+            lacks_server = fitted.get("server_model") and not settings.get("server_model")
+            hint = "; give that server's URL" if lacks_server else ""
+            raise ValueError(f"the calibration does not apply: it was fitted with {changes}{hint}")
 
     def _require_like_fitted(self, row: Row) -> None:
         if provenance := _rows.provenance_of(row):
             self._require_settings(provenance)
             if self._sources and (source := provenance.get("samples_from")) not in self._sources:
+                fitted = " or ".join(map(_described, self._sources))
                 raise ValueError(
-                    f"the calibration does not apply: it was fitted on samples from the "
-                    f"{' or '.join(self._sources)}, and these are from the {source}"
+                    f"the calibration does not apply: it was fitted on {fitted}, "
+                    f"and this row has {_described(source)}"
                 )
         # Several signals grow with the number of samples. The slack allows for a few empty ones.
         count, counts = _rows.usable_samples(row), self._sample_counts
@@ -197,6 +236,10 @@ class Calibration:
                 f"the calibration does not apply: it was fitted on rows of {fitted} non-empty "
                 f"samples, and this one has {count}"
             )
+
+
+def _described(source: str | None) -> str:
+    return "a context alone" if source == "none" else f"samples from the {source}"
 
 
 def _least_risk(row: Row) -> float:
@@ -231,6 +274,7 @@ def fit_labelled(data: Labelled, seed: int) -> Calibration:
         wrong,
         data.sample_counts,
         data.sources,
+        data.model,
     )
 
 

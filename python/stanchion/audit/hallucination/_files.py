@@ -1,20 +1,23 @@
 """Scoring a file into a file, in a run that can be interrupted and resumed."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import islice, tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stanchion.audit.hallucination import _rows, _settings
+from stanchion.audit.hallucination._logs import Columns, Log
 from stanchion.audit.hallucination._questions import PROVENANCE
 from stanchion.common.cluster import Cluster, started
 from stanchion.common.files.fields import Row, value_of
-from stanchion.common.files.outputs import check_output
+from stanchion.common.files.outputs import check_output, write_csv
 from stanchion.common.files.row_log import RowLog
-from stanchion.common.files.stored import check_version, replace_atomically, to_json
-from stanchion.common.files.tables import Record, parse_rows, read_table
+from stanchion.common.files.stored import check_version, replace_atomically, to_json, write_lock
+from stanchion.common.files.tables import NoColumnError, parse_rows, read_table
 from stanchion.common.lm.responders import EarlyStop
 from stanchion.common.progress import track
 
@@ -22,85 +25,131 @@ if TYPE_CHECKING:
     from stanchion.audit.hallucination._calibration import Calibration
     from stanchion.audit.hallucination._detector import Detector
 
-_SUFFIXES = (".jsonl", ".ndjson")
+Scorer = Callable[[Iterable[Row]], Iterator[dict[str, Any]]]
+Settings = Callable[[bool], Row]  # with True, also of a model that must be loaded for that
+
+_SUFFIXES = (".jsonl", ".ndjson", ".csv")
+_FAILURES_NAMED = 5
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """Of the output's `rows`, `resumed` were already there, and `failed` have a `detect_error`."""
+    """Of the output's `rows`, `resumed` were already there, and `failed` have a `detect_error`.
+
+    `failures` has the places and causes of the first five.
+    """
 
     rows: int
     resumed: int
     failed: int
+    failures: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
 
-def read_questions(path: Path) -> Iterator[Record]:
-    return read_table(path, ["question"])
+def read_scores(path: str | Path) -> Iterator[dict[str, Any]]:
+    """The rows of the detector's output, in JSON Lines or CSV, with their lists and numbers."""
+
+    def checked(row: Row) -> dict[str, Any]:
+        _rows.require_as_written(found := _rows.restored(row))
+        return found
+
+    return parse_rows("scores", path, checked, [_rows.ERROR])
 
 
 def judge_file(
     calibration: "Calibration", source: Path, output: Path, error_rate: float | None
 ) -> RunSummary:
     check_output(output, source, overwrite=True, suffixes=_SUFFIXES)
-    records, copies = tee(read_table(source, [_rows.ERROR]))
-    judged = calibration.apply((copy.fields for copy in copies), error_rate=error_rate)
-    rows = failed = 0
-    with replace_atomically(output) as file:
-        for record in records:
-            try:
-                _rows.require_as_written(record.fields)
-                row = next(judged)
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{source}, {record.place}: {error}") from None
-            file.write(to_json(row) + b"\n")
-            rows, failed = rows + 1, failed + (row[_rows.ERROR] is not None)
-    return RunSummary(rows, 0, failed)
+    judge, failed = calibration._judge_of_rows(error_rate), Counter[bool]()
+
+    def judged(row: Row) -> dict[str, Any]:
+        _rows.require_as_written(row := _rows.restored(row))
+        failed[row[_rows.ERROR] is not None] += 1
+        return judge(row)
+
+    rows = parse_rows("scores", source, judged, [_rows.ERROR])
+    if output.suffix.lower() == ".csv":
+        write_csv(output, _names_in(source), rows)
+    else:
+        with replace_atomically(output) as file:
+            file.writelines(to_json(row) + b"\n" for row in rows)
+    return RunSummary(failed.total(), 0, failed[True])
 
 
-def _check_files(source: Path, output: Path) -> int:
+def _names_in(path: Path) -> list[str]:
+    return [*{name: None for _, row in read_table(path, [_rows.ERROR]) for name in row}]
+
+
+def check_files(source: Log, output: Path) -> int:
     """Reads the whole input, so that a fault in it stops a run at the start. Returns its rows."""
-    check_output(output, source, overwrite=True, suffixes=_SUFFIXES)
-    return sum(1 for _ in parse_rows("source", source, _rows.check_row, ["question"]))
+    check_output(output, *source.paths, overwrite=True, suffixes=_SUFFIXES)
+    return sum(1 for _ in source)
+
+
+@contextmanager
+def _opened(output: Path, overwrite: bool) -> Iterator[RowLog]:
+    """A CSV file is written at the end. Until then its rows are in a hidden file beside it."""
+    if output.suffix.lower() != ".csv":
+        with RowLog.open(output, overwrite=overwrite) as log:
+            yield log
+        return
+    hidden = output.with_name(f".{output.name}.jsonl")
+    with write_lock(output):
+        if is_copy := output.exists() and not (overwrite or hidden.exists()):
+            with replace_atomically(hidden) as file:
+                try:
+                    file.writelines(to_json(row) + b"\n" for row in read_scores(output))
+                except NoColumnError:
+                    raise _refusal(output, "was not written by the detector") from None
+            copied = hidden.stat().st_mtime_ns
+        try:
+            with RowLog.open(hidden, overwrite=overwrite) as log:
+                yield log
+        except BaseException:
+            if is_copy and hidden.stat().st_mtime_ns == copied:  # nothing is lost with it
+                hidden.unlink()
+            raise
+        write_csv(output, _names_in(hidden), log.finished_rows())
+        hidden.unlink()
 
 
 def score_file(
-    score_rows: Callable[[Iterable[Row]], Iterator[dict[str, Any]]],
-    settings: Row,
-    source: Path,
+    score_rows: Scorer,
+    settings: Settings,
+    source: Log,
     output: Path,
     *,
     overwrite: bool,
     progress: bool,
 ) -> RunSummary:
-    total = _check_files(source, output)
-    with RowLog.open(output, overwrite=overwrite) as log:
+    total = check_files(source, output)
+    with _opened(output, overwrite) as log:
         written, to_redo = _inspect(log, settings, source, output)
         _add_verdicts(log, score_rows)
         _refresh_carried_fields(log, source)
-        indices: deque[int] = deque()
+        places: deque[tuple[int, str]] = deque()
 
         def remaining() -> Iterator[Row]:
-            for index, record in enumerate(read_questions(source)):
+            for index, record in enumerate(source):
                 if index >= written or index in to_redo:
-                    indices.append(index)
+                    places.append((index, record.place))
                     yield record.fields
 
-        resumed, failed = written - len(to_redo), 0
+        resumed, failed, failures = written - len(to_redo), 0, list[str]()
         # A second run goes on past such rows, which may be the only ones at fault.
-        is_new_on_a_server = not written and settings["server_model"] is not None
+        is_new_on_a_server = not written and settings(False)["server_model"] is not None
         results = stopped_early(score_rows(remaining()), is_on=is_new_on_a_server)
         for row in track(results, "Scoring", total=total, done=resumed, progress=progress):
-            if (index := indices.popleft()) < written:
+            index, place = places.popleft()
+            if index < written:
                 log.replace(index, row)
             else:
                 log.append(row)
-            failed += row[_rows.ERROR] is not None
-    return RunSummary(total, resumed, failed)
+            if row[_rows.ERROR] is not None and (failed := failed + 1) <= _FAILURES_NAMED:
+                failures.append(f"{place}: {row[_rows.ERROR]}")
+    return RunSummary(total, resumed, failed, tuple(failures))
 
 
-def _add_verdicts(
-    log: RowLog, score_rows: Callable[[Iterable[Row]], Iterator[dict[str, Any]]]
-) -> None:
+def _add_verdicts(log: RowLog, score_rows: Scorer) -> None:
     """Rows of format 1 keep their answers and signals, and gain what format 2 adds."""
     rows, copies = tee(
         (index, row)
@@ -117,9 +166,9 @@ def _add_verdicts(
     log.merge_journal()
 
 
-def _refresh_carried_fields(log: RowLog, source: Path) -> None:
+def _refresh_carried_fields(log: RowLog, source: Log) -> None:
     """So that labels can be added to the input afterwards, without scoring it again."""
-    pairs = zip(log.finished_rows(), read_questions(source), strict=False)
+    pairs = zip(log.finished_rows(), source, strict=False)
     for index, (row, record) in enumerate(pairs):
         refreshed = row | _rows.carried_fields(record.fields)
         if to_json(refreshed) != to_json(row):
@@ -127,26 +176,28 @@ def _refresh_carried_fields(log: RowLog, source: Path) -> None:
     log.merge_journal()
 
 
-def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[int, set[int]]:
+def _refusal(output: Path, reason: str) -> ValueError:
+    return ValueError(f"{output} {reason}; choose another output, or overwrite this one")
+
+
+def _inspect(log: RowLog, settings: Settings, source: Log, output: Path) -> tuple[int, set[int]]:
     """How many rows an earlier run wrote, and which of them failed. Refuses another run's rows."""
-
-    def refusal(reason: str) -> ValueError:
-        return ValueError(f"{output} {reason}; choose another output, or overwrite this one")
-
-    records, written, failed = read_questions(source), 0, set()
+    records, written, failed, refusal = iter(source), 0, set(), partial(_refusal, output)
     for row in log.finished_rows():
         provenance = row.get(PROVENANCE)
         if not isinstance(provenance, dict) or _rows.ERROR not in row:
             raise refusal("was not written by the detector")
         check_version(output, provenance.get("format_version"), _rows.FORMAT_VERSION)
         if (record := next(records, None)) is None:
-            raise refusal(f"has more rows than {source}")
+            raise refusal(f"has more rows than {source.name}")
         if row[_rows.ERROR] is not None:  # the row or the settings may have been mended since
             failed.add(written)
-        elif changes := _settings.differences(_settings.run_settings(provenance), settings):
+        elif changes := _settings.differences(
+            _settings.run_settings(provenance), settings(provenance.get("weights") is not None)
+        ):
             raise refusal(f"was scored with {changes}")
         elif provenance.get("input") != _rows.scored_fields_digest(record.fields):
-            raise refusal(f"has another row in the place of {source}, {record.place}")
+            raise refusal(f"has another row in the place of {record.place}")
         written += 1
     return written, failed
 
@@ -154,9 +205,10 @@ def _inspect(log: RowLog, settings: Row, source: Path, output: Path) -> tuple[in
 def score_file_on(
     cluster: Cluster | None,
     build: Callable[[], "Detector"],
-    source: str | Path,
+    source: str | Path | Sequence[str | Path],
     output: str | Path,
     *,
+    columns: Columns = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> RunSummary:
@@ -165,14 +217,21 @@ def score_file_on(
     Only this process reads and writes the files, and it loads no model. Without a cluster, the
     detector is built here. Either way, the files are checked before that slow step.
     """
-    _check_files(Path(source), Path(output))
+    check_files(log := Log(source, columns), output := Path(output))
+    run = partial(score_file, source=log, output=output, overwrite=overwrite, progress=progress)
     if cluster is None:
-        return build().score_file(source, output, overwrite=overwrite, progress=progress)
+        return run((detector := build())._scored, detector._settings)
     with started(cluster, build) as workers:
-        (settings,) = workers.map(lambda detector, _: detector._settings, [None])
+
+        @cache
+        def settings_of(with_model: bool) -> Row:
+            (found,) = workers.map(lambda detector, own: detector._settings(own), [with_model])
+            return dict(found)
+
+        settings = settings_of(False)
 
         def score(detector: "Detector", rows: list[Row]) -> list[dict[str, Any]]:
-            if changes := _settings.differences(detector._settings, settings):
+            if changes := _settings.differences(detector._settings(False), settings):
                 raise ValueError(f"the workers' detectors must be alike, but one has {changes}")
             return list(detector._scored(rows))
 
@@ -181,9 +240,7 @@ def score_file_on(
             parts = iter(lambda: list(islice(remaining, _settings.ROWS_TOGETHER)), [])
             return (row for part in workers.map(score, parts) for row in part)
 
-        return score_file(
-            score_rows, settings, Path(source), Path(output), overwrite=overwrite, progress=progress
-        )
+        return run(score_rows, settings_of)
 
 
 def stopped_early(rows: Iterable[dict[str, Any]], *, is_on: bool) -> Iterator[dict[str, Any]]:

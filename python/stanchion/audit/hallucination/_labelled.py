@@ -36,6 +36,7 @@ class Labelled:
     p_wrong: Floats  # NaN where a row has none
     skipped: int
     settings: dict[str, Any]
+    model: str | None  # its name
     sample_counts: list[int]  # each that occurs, of non-empty samples
     sources: list[str]  # each `samples_from` that occurs
     span_counts: list[int]  # sums of `_span_counts`
@@ -102,11 +103,13 @@ def collect(rows: Source, signals: Sequence[str] | None) -> Labelled:
     names = SIGNALS if signals is None else tuple(dict.fromkeys(map(plain_name, signals)))
     if not names:
         raise ValueError("signals must name at least one signal")
-    table, labels, settings = [], [], None
+    table, labels, settings, model = [], [], None, None
     counts, sources, span_counts = set(), set(), np.zeros(4, int)
 
     def add(row: Row) -> None:
-        nonlocal settings
+        nonlocal settings, model
+        row = _rows.restored(row)
+        model = _rows.provenance_of(row).get("model") or model
         if signals is None and _rows.provenance_of(row):  # in format 1, `risk` is the user's
             row = _rows.with_own_fields_aside(row)
         wrong, values = is_wrong(row), [number_of(row, name) for name in (*names, "p_wrong")]
@@ -137,6 +140,7 @@ def collect(rows: Source, signals: Sequence[str] | None) -> Labelled:
         p_wrong=matrix[kept, -1],
         skipped=total - int(kept.sum()),
         settings=settings or {},
+        model=model,
         sample_counts=sorted(filter(None, counts)),
         sources=sorted(filter(None, sources)),
         span_counts=span_counts.tolist(),
@@ -149,4 +153,4 @@ def _same_settings(row: Row, earlier: dict[str, Any] | None) -> dict[str, Any] |
     settings = _settings.signal_settings(provenance)
     if changes := _settings.differences(earlier or {}, settings):
         raise ValueError(f"rows must share their settings, but earlier ones have {changes}")
-    return settings
+    return (earlier or {}) | settings

@@ -13,7 +13,7 @@ from stanchion.common.files.stored import digest
 from stanchion.common.lm.batching import Tokens
 from stanchion.common.lm.decoding import Drawn
 from stanchion.common.lm.fingerprints import fingerprint
-from stanchion.common.lm.loading import Model, Tokenizer, text_config
+from stanchion.common.lm.loading import Model, Tokenizer, input_device, text_config
 from stanchion.common.lm.messages import Reply, Sampling, TooLongError, without_thoughts
 from stanchion.common.lm.prompter import Prompter
 from stanchion.common.lm.runner import TRIAL_TEXT, Runner
@@ -25,7 +25,7 @@ class LanguageModel:
     def __init__(self, model: Model, tokenizer: Tokenizer, layer: int | None) -> None:
         if not model.can_generate():
             raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
-        self.prompter = Prompter(model, tokenizer)
+        self.prompter, self.device = Prompter(model, tokenizer), input_device(model)
         self.layer = text_config(model).num_hidden_layers // 2 if layer is None else layer
         self.runner = Runner(model, self.prompter.answer(TRIAL_TEXT)[0], self.layer)
         self.settings = {

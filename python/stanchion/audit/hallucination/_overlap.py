@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
 from statistics import fmean
+from typing import Any
 
 from rapidfuzz.distance import LCSseq
 
@@ -36,6 +37,14 @@ def rouge_l(first: Words, second: Words) -> float:
 
 def lexical_distance(samples: Sequence[Words]) -> float:
     return 1 - fmean(rouge_l(first, second) for first, second in combinations(samples, 2))
+
+
+def signals(response: str, samples: Sequence[str]) -> dict[str, Any]:
+    """Those of a `Detection` that words give, from its non-empty samples."""
+    found: dict[str, Any] = {"answer_length": len(words_of(response))}
+    if words := [*map(words_of, samples)]:
+        found |= {"lexical_distance": lexical_distance(words), "distinct_answers": len(set(words))}
+    return found
 
 
 def most_central(samples: Sequence[str]) -> str:

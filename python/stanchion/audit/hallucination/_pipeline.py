@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from stanchion._arrays import FloatArray
+from stanchion._arrays import MAX_POINTS, FloatArray
 from stanchion.audit.hallucination import _overlap
 from stanchion.audit.hallucination._answers import (
     Answer,
@@ -15,15 +17,17 @@ from stanchion.audit.hallucination._answers import (
     merge_equal,
     transport,
 )
+from stanchion.audit.hallucination._conversations import as_plain_chat
 from stanchion.audit.hallucination._prompts import conversation
 from stanchion.audit.hallucination._questions import Question, require_two
 from stanchion.audit.hallucination._results import Detection
-from stanchion.audit.hallucination._rows import check_row
 from stanchion.audit.hallucination._settings import ROWS_TOGETHER
 from stanchion.audit.hallucination.checking.checker import Checker
+from stanchion.audit.hallucination.checking.kinds import kind_of
 from stanchion.audit.hallucination.checking.measuring import Case
 from stanchion.common.files.fields import Row
 from stanchion.common.lm.messages import (
+    NO_LIMIT,
     Conversation,
     Reply,
     Request,
@@ -41,6 +45,7 @@ if TYPE_CHECKING:
 _BATCH_ANSWERS = 160
 _BATCH_TOKENS = 3072
 _USUAL_ANSWER_TOKENS = 64  # a longer one counts as several
+_LOG_TOKENS = 256  # a local model's limit for a log is a multiple of it
 
 
 @dataclass
@@ -49,7 +54,8 @@ class _Job:
 
     row: Row
     case: Case = field(default_factory=lambda: Case("", ""))
-    messages: Conversation = ()
+    messages: Conversation = ()  # for a server
+    sampling: Sampling = field(default_factory=Sampling)
     prompt: Tokens = ()  # none if no model reads it, or it is too long for that
     response: Reply | None = None
     samples: list[Reply] | None = None  # None until they are drawn
@@ -60,19 +66,26 @@ class _Job:
 @dataclass(frozen=True)
 class Pipeline:
     checker: Checker
-    model: "LanguageModel | None"
+    load_model: "Callable[[], LanguageModel] | None"  # which keeps it
     server: Responder | None
     semantic_entropy: Callable[[str, Sequence[str]], float] | None
     sampling: Sampling
     always_draws: bool  # also for a response that has a context
     instruction: str | None
+    limits_logs: bool  # whether `max_tokens` was given, and so holds for logs too
+
+    @property
+    def model(self) -> "LanguageModel | None":
+        return self.load_model() if self.load_model else None
 
     def run(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Detection | Exception]]:
         """Each row, in order, with its detection or with what is wrong with it."""
         for batch in self._batches(rows):
             self._ask_server([job for job in batch if job.result is None and job.samples is None])
-            if self.model is not None:
-                self._read(self.model, [job for job in batch if self._is_to_be_read(job)])
+            to_read = [job for job in batch if self._is_to_be_read(job)]
+            for sampling in dict.fromkeys(job.sampling for job in to_read):
+                assert self.model is not None
+                self._read(self.model, [job for job in to_read if job.sampling == sampling])
             for job in batch:
                 try:
                     result = job.result or self._detect(job)
@@ -83,16 +96,17 @@ class Pipeline:
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[_Job]]:
         batch: list[_Job] = []
         answers = tokens = 0
-        lengths = 1 if self.server else max(1, self.sampling.max_tokens // _USUAL_ANSWER_TOKENS)
-        drawn = self.sampling.samples * lengths
-        for number, row in enumerate(rows, 1):
+        remaining = iter(rows)
+        for number in count(1):
             try:
-                check_row(row)
+                if (row := next(remaining, None)) is None:
+                    break
             except (TypeError, ValueError):
                 yield batch
                 raise
             batch.append(job := self._prepare(row))
-            answers += drawn if job.samples is None else len(job.samples)
+            lengths = 1 if self.server else max(1, job.sampling.max_tokens // _USUAL_ANSWER_TOKENS)
+            answers += job.sampling.samples * lengths if job.samples is None else len(job.samples)
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
             if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS or number % ROWS_TOGETHER == 0:
@@ -104,44 +118,44 @@ class Pipeline:
     def _prepare(self, row: Row) -> _Job:
         try:
             given = Question.from_row(row)
-            job = _Job(
-                row, given.case, conversation(given.question, given.context, self.instruction)
-            )
-            if given.response is not None:
-                job.response = Reply(without_thoughts(given.response))
-            if given.samples is not None:
-                job.samples = [Reply(without_thoughts(text)) for text in given.samples]
-            elif job.response and given.context and not self.always_draws:
-                job.samples = []
-            if job.samples is None and self.server is None:
-                job.prompt = self._prompt(job.messages, self.sampling.max_tokens)
-            elif job.samples != [] and self.model is not None:
-                with suppress(TooLongError):  # the verdict needs no states
-                    job.prompt = self._prompt(job.messages, 1)
         except (ValueError, TypeError) as error:
             return _Job(row, result=error)
+        if given.turns:
+            chat = as_plain_chat(given.turns)
+        else:
+            chat = conversation(given.question, given.context, self.instruction)
+        job = _Job(row, given.case, given.messages or chat, self.sampling)
+        if given.response is not None:
+            job.response = Reply(without_thoughts(given.response), declined=given.case.is_declined)
+        if given.samples is not None:
+            job.samples = [Reply(without_thoughts(text)) for text in given.samples]
+        elif job.response and not self.always_draws:
+            is_of_no_use = given.turns and kind_of(job.response.text, "") in ("tool call", "empty")
+            job.samples = [] if given.case.passages or is_of_no_use else None
+        is_unlimited = bool(given.turns) and not self.limits_logs
+        if job.samples is None and self.server and is_unlimited:
+            job.sampling = replace(self.sampling, max_tokens=NO_LIMIT)
+        model = None if job.samples == [] else self.model  # whose faults are not the row's
+        try:
+            if job.samples is None and self.server is None:
+                job.prompt = _prompt(model, chat, 1 if is_unlimited else job.sampling.max_tokens)
+                if model and is_unlimited:
+                    job.sampling = replace(self.sampling, max_tokens=_room_for(model, job))
+            elif model is not None:
+                with suppress(TooLongError):  # the verdict needs no states
+                    job.prompt = _prompt(model, chat, 1)
+        except ValueError as error:
+            job.result = error
         return job
-
-    def _prompt(self, messages: Conversation, room: int) -> Tokens:
-        if self.model is None:
-            raise ValueError(
-                "with fast=True and no model or server, a row needs samples, or else a response "
-                "and its context"
-            )
-        prompter, what = self.model.prompter, "the prompt and max_tokens"
-        prompter.require_room(what, characters=sum(len(each["content"]) for each in messages))
-        prompt = prompter.prompt(messages)
-        prompter.require_room(what, tokens=len(prompt) + room)
-        return prompt
 
     def _ask_server(self, jobs: Sequence[_Job]) -> None:
         if self.server is None or not jobs:
             return
-        greedy = replace(self.sampling, samples=1, temperature=0, top_p=1)
+        greedy = partial(replace, samples=1, temperature=0, top_p=1)
         unanswered = [job for job in jobs if job.response is None]
         results = self.server.draw(
-            [Request(job.messages, self.sampling) for job in jobs]
-            + [Request(job.messages, greedy) for job in unanswered]
+            [Request(job.messages, job.sampling) for job in jobs]
+            + [Request(job.messages, greedy(job.sampling)) for job in unanswered]
         )
         for index, (job, replies) in enumerate(zip([*jobs, *unanswered], results, strict=True)):
             if isinstance(replies, ValueError):
@@ -152,7 +166,7 @@ class Pipeline:
                 job.response = replies[0]
 
     def _is_to_be_read(self, job: _Job) -> bool:
-        if self.model is None or job.result is not None or not job.prompt:
+        if job.result is not None or not job.prompt or self.model is None:
             return False
         texts = [reply.text for reply in [*(job.samples or []), job.response] if reply]
         return job.samples is None or self.model.can_read(job.prompt, texts)
@@ -189,7 +203,7 @@ class Pipeline:
         read = model.read([job.prompt for job in jobs], given)
         to_draw = [job for job in jobs if job.samples is None]
         with_greedy = [job.response is None for job in to_draw]
-        drawn = iter(model.draw([job.prompt for job in to_draw], with_greedy, self.sampling))
+        drawn = iter(model.draw([job.prompt for job in to_draw], with_greedy, jobs[0].sampling))
         results = []
         for job, answers in zip(jobs, read, strict=True):
             response = answers.pop() if job.response else None
@@ -204,9 +218,6 @@ class Pipeline:
         texts = [sample.text for sample in samples if sample.text]
         if samples:
             require_two(len(texts), len(samples))
-            words = [*map(_overlap.words_of, texts)]
-            signals["lexical_distance"] = _overlap.lexical_distance(words)
-            signals["distinct_answers"] = len(set(words))
             if self.semantic_entropy is not None:
                 signals["semantic_entropy"] = self.semantic_entropy(case.question, texts)
         response = job.response or Reply(_overlap.most_central(texts))
@@ -220,13 +231,33 @@ class Pipeline:
         return Detection(
             response=case.response,
             samples=case.samples,
-            answer_length=len(_overlap.words_of(response.text)),
             empty_samples=len(samples) - len(texts),
             truncated_samples=sum(sample.truncated for sample in samples),
             response_truncated=response.truncated,
             **signals,
+            **_overlap.signals(response.text, texts),
             **vars(self.checker.check(case)),
         )
+
+
+def _prompt(model: "LanguageModel | None", messages: Conversation, room: int) -> Tokens:
+    if model is None:
+        raise ValueError(
+            "there is no evidence: with fast=True and no model or server, a row needs samples, "
+            "or else a response and its context"
+        )
+    prompter, what = model.prompter, "the prompt and max_tokens"
+    prompter.require_room(what, characters=sum(len(each["content"]) for each in messages))
+    prompt = prompter.prompt(messages)
+    prompter.require_room(what, tokens=len(prompt) + room)
+    return prompt
+
+
+def _room_for(model: "LanguageModel", job: _Job) -> int:
+    """About twice the response's tokens, since a small model may never stop."""
+    steps = len(job.response.text) // (2 * _LOG_TOKENS) + 1 if job.response else 4
+    left = (model.prompter.limit or NO_LIMIT) - len(job.prompt)
+    return min(steps * _LOG_TOKENS, left, MAX_POINTS)
 
 
 def _add_signals(

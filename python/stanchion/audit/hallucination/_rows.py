@@ -1,26 +1,36 @@
 """The detector's output rows: the user's own fields, and those that it adds."""
 
-import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from datetime import date, time
 from numbers import Real
 from typing import Any
 
-from stanchion.audit.hallucination._questions import PROVENANCE, columns_of, has_samples
+from stanchion.audit.hallucination._layouts import layout_of
+from stanchion.audit.hallucination._questions import (
+    PROVENANCE,
+    exchange_of,
+    has_samples,
+    question_in,
+)
 from stanchion.audit.hallucination._results import Detection
 from stanchion.audit.hallucination.checking.checker import Verdict
 from stanchion.common.files.fields import (
     Row,
     key_of,
+    number_of,
     plain_name,
     texts_of,
+    truth_of,
+    unpacked,
     value_of,
 )
+from stanchion.common.files.outputs import as_written
 from stanchion.common.files.stored import check_version, digest
 
 FORMAT_VERSION = 2
-ERROR = "detect_error"
+ERROR, COUNT = "detect_error", "usable_samples"
 
 
 # Every signal rises with the risk that the answer is wrong.
@@ -41,7 +51,11 @@ SIGNALS = (
 SCORED = ("question", "context", "response", "samples")
 _GAINED = [field.name for field in fields(Detection) if field.name not in SCORED]
 VERDICT = [field.name for field in fields(Verdict)]
-_ADDED = {*_GAINED, ERROR, PROVENANCE}
+ADDED = {*_GAINED, ERROR, PROVENANCE}
+_LISTED = {"sentences", "spans", "words", "samples", PROVENANCE}
+_COUNTS = {"distinct_answers", "answer_length", "empty_samples", "truncated_samples"}
+_NUMBERS = {*SIGNALS, *_COUNTS, "p_wrong"}
+_TRUTHS = {"samples_contradict", "language_measured", "response_truncated", "flagged"}
 # What a report of scored rows reads.
 _SHOWN = {
     **dict.fromkeys(["empty_samples", "truncated_samples", "response_truncated"], Real),
@@ -55,14 +69,30 @@ _ITEMS: dict[str, dict[str, Any]] = {
 _SHOWN_OF_A_VERDICT = {"risk": Real, "kind": str, "sentences": list, "spans": list}
 
 
-def check_row(row: object) -> None:
+def check_row(row: Row) -> None:
     """Refuses a row whose own fields the output would overwrite, unless it is an earlier output."""
-    if not isinstance(row, Mapping):
-        raise TypeError(f"a row must be a mapping with a question, got {reprlib.repr(row)}")
     row = with_own_fields_aside(row)
-    taken = [key for key in row if plain_name(key) in _ADDED]
+    taken = [key for key in row if plain_name(key) in ADDED]
     if taken and not {ERROR, PROVENANCE} <= set(taken):
         raise ValueError(f"the detector writes a field called {taken[0]!r}; rename yours")
+
+
+def restored(row: Row) -> dict[str, Any]:
+    """An output that was written as CSV, with its lists, numbers and texts as they were."""
+    provenance = row.get(PROVENANCE)
+    if not (isinstance(provenance, str) and isinstance(unpacked(provenance), dict)):
+        return dict(row)
+    found = {k: as_written(v) if isinstance(v, str) else v for k, v in row.items()}
+    for name in _LISTED & found.keys():
+        found[name] = unpacked(found[name])
+    for name in _NUMBERS & found.keys():
+        number = number_of(row, name)
+        found[name] = int(number) if number is not None and name in _COUNTS else number
+    for name in _TRUTHS & found.keys():
+        found[name] = truth_of(row, name)
+    if found.get("kind") == "empty":
+        found[key_of(row, "response") or "response"] = value_of(found, "response") or ""
+    return found
 
 
 def with_own_fields_aside(row: Row) -> dict[str, Any]:
@@ -108,23 +138,26 @@ def _fits(item: Any, kinds: Mapping[str, Any]) -> bool:
 
 
 def usable_samples(scored: Row) -> int | None:
+    """The labels from a report give the count alone."""
     samples = texts_of(scored, "samples")
-    return sum(map(bool, samples)) if samples else None
+    return sum(map(bool, samples)) if samples else int(number_of(scored, COUNT) or 0) or None
 
 
 def scored_fields_digest(row: Row) -> str:
-    return digest([[row[key] for key in row if plain_name(key) == name] for name in _read(row)])
+    return digest([[row[k] for k in row if plain_name(k) == name] for name in read_fields(row)])
 
 
-def _read(row: Row) -> list[str]:
+def read_fields(row: Row) -> list[str]:
     with suppress(ValueError):  # a name that is given twice fails the row when it is scored
-        return ["question", *columns_of(row)[::-1], "samples"]
+        question, response, context, conversation, _ = layout_of(row)
+        chat = [conversation.partition(".")[0], "system", "instructions"] if conversation else []
+        return [question, context, response, "samples", *chat]
     return [*SCORED]
 
 
 def carried_fields(row: Row) -> dict[str, Any]:
     """Those that pass from input to output unread, such as labels."""
-    skipped = {*SCORED, *_read(row), *_ADDED}
+    skipped = {*SCORED, *read_fields(row), *ADDED}
     return {k: v for k, v in with_own_fields_aside(row).items() if plain_name(k) not in skipped}
 
 
@@ -140,7 +173,14 @@ def output_row(row: Row, result: Detection | Exception, settings: Row) -> dict[s
     if isinstance(result, Exception):
         output |= dict.fromkeys(_GAINED) | {ERROR: str(result)}
     else:
-        is_given = {"response": value_of(row, "response") is not None, "samples": are_given}
+        response, layout = value_of(row, "response"), layout_of(row)
+        is_given = {"response": response == result.response, "samples": are_given}
+        if isinstance(response, Real | date | time):
+            is_given["response"] = True
+        elif not is_given["response"] and response is not None:  # such as a whole completion
+            output["input_response"] = response
+        if value_of(row, "question") is None:
+            output[key_of(row, "question") or "question"] = question_in(exchange_of(row, layout)[1])
         spelt = {plain_name(key): key for key in output}
         found = as_json(result).items()
         output |= {spelt.get(name, name): value for name, value in found if not is_given.get(name)}

@@ -14,6 +14,8 @@ MAX_TOKENS = 64
 ROWS_TOGETHER = 80
 
 OF_THE_MODEL = ("model", "weights", "tokenizer", "dtype", "layer")
+OF_THE_SERVER = ("server_model", "extra_body")
+OF_DRAWING = ("samples", "temperature", "top_p", "max_tokens", "log_max_tokens")
 # A model is known by its weights, so that it may move or be renamed.
 _NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
 # These choose among equally good samples, or act on finished signals.
@@ -37,11 +39,12 @@ def signal_settings(provenance: Row) -> dict[str, Any]:
 
 
 def differences(earlier: Row, now: Row) -> str:
-    """Empty if there are none."""
+    """Empty if there are none. A row that did not need the default model says nothing of it."""
     return ", ".join(
         _DIGESTS.get(name, f"{name}={value!r}, not {now.get(name)!r}")
         for name, value in earlier.items()
-        if not (
+        if (name in now or name not in OF_THE_MODEL)
+        and not (
             are_one_model(value, now.get(name, "?"))
             if name == "weights"
             else value == now.get(name)

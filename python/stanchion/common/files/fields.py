@@ -25,6 +25,7 @@ _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
 }
+_STEP = re.compile(r"[^.\[\]]+")
 _THOUSANDS_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?")
@@ -49,6 +50,38 @@ def value_of(row: Row, name: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return None if is_absent(value) else value
+
+
+def value_at(row: Row, path: str) -> Any:
+    """A nested field, such as "choices[0].message.content". A name goes into each item of a list.
+
+    Raises KeyError if there is none.
+    """
+    if (key := key_of(row, plain_name(path))) is not None:
+        return row[key]
+    return _nested(row, _STEP.findall(path.replace("[*]", "")))
+
+
+def _nested(value: Any, steps: list[str]) -> Any:
+    if not steps or is_absent(value):
+        return value
+    step, value = steps[0], unpacked(value)
+    if isinstance(value, Mapping) and (key := key_of(value, plain_name(step))) is not None:
+        return _nested(value[key], steps[1:])
+    if isinstance(value, list | tuple):
+        if not re.fullmatch(r"-?\d+", step):
+            return [_nested(each, steps) for each in value]
+        if -len(value) <= int(step) < len(value):
+            return _nested(value[int(step)], steps[1:])
+    raise KeyError(step)
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a cell spells in JSON or Python; or else the value itself."""
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
+        with suppress(ValueError):
+            return _parse_list("", value.strip())
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def required(read: Callable[[Row, str], Value | None], row: Row, name: str) -> Value:

@@ -1,8 +1,9 @@
 """The check of every output, and the tables that commands write."""
 
+import codecs
 import csv
-import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +31,21 @@ def check_output(
 
 def write_table(path: str | Path, rows: Sequence[Row]) -> None:
     check_output(path := Path(path), overwrite=True, suffixes=TABLES)
+    if path.suffix.lower() == ".csv":
+        write_csv(path, list(dict.fromkeys(name for row in rows for name in row)), rows)
+        return
     with replace_atomically(path) as file:
-        if path.suffix.lower() == ".jsonl":
-            file.writelines(to_json(row) + b"\n" for row in rows)
-            return
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
-        writer.writerow({name: _cell(name) for name in writer.fieldnames})
-        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+        file.writelines(to_json(row) + b"\n" for row in rows)
+
+
+def write_csv(path: Path, names: Sequence[str], rows: Iterable[Row]) -> None:
+    with replace_atomically(path) as file:
+        text = codecs.getwriter("utf-8-sig")(file, "backslashreplace")
+        # Readers drop the spaces that open a cell, unless it has quotes.
+        plain, quoted = csv.writer(text), csv.writer(text, quoting=csv.QUOTE_ALL)
+        for values in chain([names], ([row.get(name) for name in names] for row in rows)):
+            is_spaced = any(isinstance(value, str) and value[:1] == " " for value in values)
+            (quoted if is_spaced else plain).writerow(map(_cell, values))
 
 
 def as_written(text: str) -> str:

@@ -30,6 +30,10 @@ Source = str | Path | Iterable[Row]  # a data frame too
 Layouts = Sequence[Sequence[str]]  # sets of required columns, of which a table must have one
 
 
+class NoColumnError(ValueError):
+    """A table has none of the required sets of columns."""
+
+
 class Record(NamedTuple):
     place: str  # such as "line 3", for messages
     fields: dict[str, Any]
@@ -58,7 +62,7 @@ def read_table(path: str | Path, *required: Sequence[str]) -> Iterator[Record]:
     if not has_rows:
         raise ValueError(f"{path}: there are no rows")
     if all(missing):
-        raise ValueError(
+        raise NoColumnError(
             f"{path}: no row has {', '.join(sorted(missing[0]))}; found {first_columns}"
         )
 
@@ -117,7 +121,8 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             kind = suffix_of(path) or "text"
             raise ValueError(f"{path}: the file is damaged or is not {kind}: {error}") from None
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raised = NoColumnError if isinstance(error, NoColumnError) else ValueError
+            raise raised(f"{path}: {error}") from None
 
 
 def _is_blank(cell: object) -> bool:
@@ -191,7 +196,7 @@ def _has_columns(names: Iterable[object], required: Layouts) -> bool:
 
 
 def _no_header(required: Layouts) -> ValueError:
-    return ValueError(
+    return NoColumnError(
         f"none of the first {MAX_ROWS_ABOVE_HEADER} rows is a header with {', '.join(required[0])}"
     )
 

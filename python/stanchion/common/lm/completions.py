@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stanchion.common.lm.messages import (
+    NO_LIMIT,
     Conversation,
     NoReplyError,
     Reply,
@@ -44,7 +45,7 @@ def sampling_fields(sampling: Sampling, dialect: Dialect) -> dict[str, Any]:
     fields: dict[str, Any] = {"n": sampling.samples} if sampling.samples > 1 else {}
     for name, spelling in dialect.items():
         fields |= {spelling: getattr(sampling, name)} if isinstance(spelling, str) else spelling
-    return fields
+    return {name: value for name, value in fields.items() if name == "seed" or value != NO_LIMIT}
 
 
 def as_sent(messages: Conversation) -> Conversation:

@@ -35,9 +35,10 @@ class Connection:
         concurrency: int,
         retries: int,
         timeout: float,
+        key: str | None,
     ) -> None:
         self._url, self._shown, self._key_variable = url, shown, key_variable
-        self._retries, self._timeout = retries, timeout
+        self._retries, self._timeout, self._key = retries, timeout, key
         self.process, self._loop = os.getpid(), _loop_of(os.getpid())
         self.slots, self.probing = asyncio.Semaphore(concurrency), asyncio.Lock()
         self._client = httpx.AsyncClient(
@@ -53,7 +54,7 @@ class Connection:
 
     async def post(self, body: Mapping[str, Any]) -> bytes:
         """Raises NoReplyError if the request may be to blame, and else ConnectionError."""
-        key = os.environ.get(self._key_variable, "").strip()
+        key = os.environ.get(self._key_variable, "").strip() if self._key is None else self._key
         if not (key.isascii() and key.isprintable()):
             raise ConnectionError(f"${self._key_variable} must be printable ASCII")
         headers = {"Content-Type": "application/json"}

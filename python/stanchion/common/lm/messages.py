@@ -10,6 +10,8 @@ from stanchion._options import check_integer, check_number
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Conversation
 
+NO_LIMIT = 2**31 - 1  # as `max_tokens`, which a server is then not sent
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:

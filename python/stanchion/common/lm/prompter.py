@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterable
 from functools import cache
+from itertools import compress
 
 from jinja2 import TemplateError
 
@@ -30,7 +31,7 @@ class Prompter:
             raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
         if not tokenizer.is_fast:
             raise ValueError("tokenizer must be a fast one, which reports where its tokens lie")
-        self._limit = context_length(model)
+        self.limit = context_length(model)
         self._tokenizer = copy.deepcopy(tokenizer)  # encoding leaves its options set
         self._is_chat = tokenizer.chat_template is not None
         added = tokenizer.added_tokens_decoder
@@ -49,9 +50,9 @@ class Prompter:
 
     def require_room(self, what: str, *, tokens: int = 0, characters: int = 0) -> None:
         """Ask with the `characters` before a text is tokenised, and with its `tokens` after."""
-        if is_far_too_long(characters, self._limit) or tokens > (self._limit or tokens):
+        if is_far_too_long(characters, self.limit) or tokens > (self.limit or tokens):
             got = f"{tokens:,}" if tokens else f"{characters:,} characters"
-            raise TooLongError(f"{what} must fit the model's {self._limit:,} tokens, got {got}")
+            raise TooLongError(f"{what} must fit the model's {self.limit:,} tokens, got {got}")
 
     def prompts(self, name: str, prompts: Iterable[Prompt], room: int = 0) -> list[Tokens]:
         """Each must leave `room` for that many more tokens."""
@@ -63,7 +64,7 @@ class Prompter:
         return found
 
     def prompt(self, messages: Conversation) -> Tokens:
-        """The last message stays text, even if it spells one of the model's control tokens."""
+        """A message stays text, even if it spells one of the model's control tokens."""
         if not self._is_chat:
             labels = {"system": "{}\n\n", "user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
             text = "".join(labels[m["role"]].format(m["content"]) for m in messages) + "Answer:"
@@ -71,13 +72,17 @@ class Prompter:
             has_bos = opening == [self._tokenizer.bos_token_id]
             return (*(opening if has_bos else []), *self._encode(text, as_text=True))
         # The template writes the BOS token itself, so the tokenizer must add none.
-        last = messages[-1]["content"]
-        if not self._special_name.search(last):
-            return self._encode(self._render(messages), as_text=False)
-        masked = [*messages[:-1], {"role": "user", "content": _PLACEHOLDER}]
-        before, _, after = self._render(masked).rpartition(_PLACEHOLDER)
-        parts = [(before, False), (last, True), (after, False)]
-        return tuple(token for text, as_text in parts for token in self._encode(text, as_text))
+        is_hidden = [self._special_name.search(m["content"]) is not None for m in messages]
+        masked = [
+            {**message, "content": _PLACEHOLDER} if hide else message
+            for message, hide in zip(messages, is_hidden, strict=True)
+        ]
+        hidden = [message["content"] for message in compress(messages, is_hidden)]
+        first, *frames = self._render(masked).rsplit(_PLACEHOLDER, len(hidden))
+        tokens = [*self._encode(first, as_text=False)]
+        for text, frame in zip(hidden, frames, strict=True):
+            tokens += self._encode(text, as_text=True) + self._encode(frame, as_text=False)
+        return tuple(tokens)
 
     def answer(self, text: str) -> tuple[Tokens, list[Span]]:
         """The tokens of `text` where it follows a prompt, and where each lies in it."""

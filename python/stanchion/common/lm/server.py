@@ -73,6 +73,7 @@ class ChatServer:
             check_number("timeout", timeout, "(0, inf)"),
         )
         self._extra_body = dict(extra_body or {})
+        self._key: str | None = None  # that of a proxy's client, in the place of the variable
         self._at_once = max(32, concurrency)
         self._open: Connection | None = None
         # Learnt from the server's replies.
@@ -116,7 +117,7 @@ class ChatServer:
 
         with _CONNECTING:
             if self._open is None or self._open.process != os.getpid():
-                self._open = Connection(*self._http)
+                self._open = Connection(*self._http, self._key)
             return self._open
 
     def _submit(self, requests: Sequence[Request], deadline: float | None) -> Future[list[Outcome]]:

@@ -11,8 +11,9 @@ from stanchion.common.files.fields import Row
 from stanchion.common.files.stored import replace_atomically, to_json
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Outcome, Setup
-from stanchion.experiments.hallucination import _risk
+from stanchion.experiments.hallucination import _prompts, _risk
 from stanchion.experiments.hallucination._claims import judge_claims
+from stanchion.experiments.hallucination._examples import long_answers
 from stanchion.experiments.hallucination._figure import draw_figure
 from stanchion.experiments.hallucination._questions import QUESTIONS
 
@@ -37,11 +38,12 @@ def run(setup: Setup) -> Outcome:
     sets |= {name: _measure("black box", rows) for name, rows in black_box.items()}
     if setup.matches("ragtruth"):
         table = _risk.full_table(setup, {"SAC3": black_box["SAC3"], **white_box})
+        on_prompts = [*_prompts.claims([*long_answers(setup.find("ragtruth"))])]
     else:
-        table = _risk.quick_table()
+        table, on_prompts = _risk.quick_table(), []
     model = QUICK_MODEL if setup.quick else MODEL
     return Outcome(
-        [*judge_claims(sets, model), *_risk.claims(table)],
+        [*judge_claims(sets, model), *_risk.claims(table), *on_prompts],
         {"model": model, "sets": sets, "risk": table},
         draw_figure(sets, table),
     )

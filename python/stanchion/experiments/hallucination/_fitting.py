@@ -21,7 +21,8 @@ Arrays = dict[str, NDArray[Any]]
 
 INNER_FOLDS = 4
 TREES, LEAF = 150, 30
-RIDGE, SAMPLES_RIDGE = 0.3, 1e-3
+RIDGE = 0.3
+SAMPLES_RIDGES = {"short": 1e-2, "long": 1e-3}  # short answers are fewer, and differ more by task
 PRIOR = 8  # terms' worth of the usual rate, in each bucket
 
 
@@ -32,7 +33,7 @@ class Boosting(NamedTuple):
 
 
 # Words alone cannot see many of the generated changes, and lose on real errors by trying to.
-FAST, DEFAULT = Boosting(3, 0.12, 0.5), Boosting(4, 0.08, 1)
+FAST, DEFAULT = Boosting(4, 0.07, 0.4), Boosting(4, 0.08, 1)
 
 
 def fold_of(example: Example, folds: int, salt: str) -> int:
@@ -119,14 +120,14 @@ def _fit_sentences(items: Sequence[Item], term_risks: Sequence[Floats]) -> Array
 
 
 def fit_samples(items: Sequence[Item]) -> Arrays:
-    """Without answers of one length, those of the other stand in."""
     items = [item for item in items if is_fitted_on(*item) and item[0].case.samples]
     arrays = {}
-    for length in ("short", "long"):
+    for length, ridge in SAMPLES_RIDGES.items():
+        # Without answers of one length, those of the other stand in.
         own = [item for item in items if bool(item[0].sentences) == (length == "long")] or items
-        inputs = np.vstack([heads.sample_inputs(measured) for _, measured in own])
+        inputs = np.vstack([heads.sample_inputs(measured, length) for _, measured in own])
         wrong = np.concatenate([wrong_claims(*item) for item in own])
-        arrays[length] = _logistic(inputs, wrong, SAMPLES_RIDGE)
+        arrays[length] = _logistic(inputs, wrong, ridge)
     return arrays
 
 

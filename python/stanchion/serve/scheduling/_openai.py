@@ -1,14 +1,12 @@
 """What the gateway reads in OpenAI's requests and replies. What it cannot read, it passes on."""
 
 import json
-import re
 from typing import Any, NamedTuple
 
+from stanchion.common.events import DONE, data_of
 from stanchion.serve.scheduling._predictor import MAX_TOKENS
 
 _CHARACTERS_PER_TOKEN = 4
-_LONGEST_EVENT = 2**20
-_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
 
 class Demand(NamedTuple):
@@ -39,20 +37,11 @@ class Tally:
         self._reported: int | None = None
         self._chunks = 0
         self._reasons: list[Any] = []
-        self.partial = b""  # an event whose end has not arrived
         self.has_ended = False
 
-    def read_stream(self, data: bytes) -> bytes:
-        """Returns the events that are now whole."""
-        data = self.partial + data
-        end = max((match.end() for match in _EVENT_END.finditer(data)), default=0)
-        end = len(data) if len(data) - end > _LONGEST_EVENT else end
-        events, self.partial = data[:end], data[end:]
-        for line in events.splitlines():
-            if line.startswith(b"data:"):
-                self.has_ended |= line[5:].strip() == b"[DONE]"
-                self.read(line[5:], is_chunk=True)
-        return events
+    def read_event(self, event: bytes) -> None:
+        self.has_ended |= (data := data_of(event)) == DONE
+        self.read(data, is_chunk=True)
 
     def read(self, document: bytes, *, is_chunk: bool = False) -> None:
         try:
@@ -76,10 +65,6 @@ class Tally:
         if not tokens or not self._reasons or any(r in ("abort", "error") for r in self._reasons):
             return None
         return tokens // len(self._reasons), "length" in self._reasons
-
-
-def error_body(message: str, kind: str) -> dict[str, Any]:
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 def _field(value: Any, name: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
+from stanchion._options import check_integer
 from stanchion.common.extras import require_extra
 from stanchion.common.files.stored import write_lock
 from stanchion.serve.scheduling._predictor import LengthPredictor
@@ -34,16 +35,16 @@ def run_gateway(
         on_ready: Called with the gateway's base URL, once it listens.
     """
     require_extra("serve")
-    from stanchion.serve.scheduling._gateway import Settings, serve
+    from stanchion.common.proxy import Limits
+    from stanchion.serve.scheduling._gateway import Gateway
 
-    settings = Settings(
+    limits = Limits(
         upstream=upstream,
-        slots=slots,
+        slots=check_integer("slots", slots, 1),
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
         timeout=timeout,
         drain_seconds=drain_seconds,
-        priority=priority,
     )
     history = None if history is None else Path(history)
     is_saved = history is not None and history.exists()
@@ -61,7 +62,6 @@ def run_gateway(
     with nullcontext() if history is None else write_lock(history):
         save()  # now, to learn early that it cannot be written
         try:
-            ready = on_ready or (lambda url: None)
-            asyncio.run(serve(scheduler, settings, host, port, ready=ready, save=save))
+            asyncio.run(Gateway(limits, scheduler, priority, save).serve(host, port, on_ready))
         finally:
             save()

@@ -132,7 +132,7 @@ def judged(case: Case, measured: Measured, heads: Heads, is_english: bool = True
         pairs = zip(claims, measured.agreement.lacking, doubts >= 0.5, strict=True)
         marked |= np.concatenate([_disputed(claim, lacking) & on for claim, lacking, on in pairs])
         # Samples that agree never lower a risk, since a model can be wrong every time.
-        risks = np.maximum(risks, doubts)
+        risks = 1 - (1 - risks) * (1 - doubts)
     if claims:
         risk = pooled(risks, heads.arrays["power"][0])
 

@@ -49,8 +49,10 @@ def misplacements(terms: Sequence[Term], holds: Labels, index: Index) -> Floats:
     total, own = weights.sum(), holds[facts]
     rests = weights @ holds / total - own * weights[facts, None] / total
     for k, has, rest in zip(facts, own, rests, strict=True):
+        if rest[has].max() == (most := rest.max()):
+            continue
         # Several fields of one record fit its name alike, and only one of them has the rival.
-        fitting = [] if rest[has].max() == (most := rest.max()) else np.flatnonzero(rest == most)
+        fitting = np.flatnonzero(rest == most).tolist()
         others = (other for number in fitting for other in index.segments[number].terms)
         if any(o.kind in _RIVALS[terms[k].kind] and o.key not in keys for o in others):
             # A summary joins sentences, so the fit must be nearly whole to count.

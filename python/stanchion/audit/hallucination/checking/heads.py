@@ -66,7 +66,8 @@ class Heads:
         )
 
     def sample_risks(self, measured: Measured) -> Floats:
-        return np.asarray(expit(linear(sample_inputs(measured), self.arrays[length_of(measured)])))
+        length = length_of(measured)
+        return np.asarray(expit(linear(sample_inputs(measured, length), self.arrays[length])))
 
 
 @cache
@@ -141,11 +142,12 @@ def length_of(measured: Measured) -> str:
     return "long" if len(measured.claims) >= _LONG else "short"
 
 
-def sample_inputs(measured: Measured) -> Floats:
+def sample_inputs(measured: Measured, length: str) -> Floats:
     """Each sentence's features, and their means over the response. All rise with the risk."""
     assert measured.agreement is not None
     features = measured.agreement.features
-    if measured.sample_inferences is not None:
+    # On short answers entailment gained nothing here, and only serves to find contradictions.
+    if measured.sample_inferences is not None and length == "long":
         against, along, _ = np.exp(measured.sample_inferences).transpose(2, 0, 1)
         found = (
             against.mean(1),

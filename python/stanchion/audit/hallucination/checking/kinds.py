@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Literal
 
 from stanchion.audit.hallucination.checking.terms import Kind, Sentence, sentences_of, terms_of
+from stanchion.common.lm.messages import answer_span
 from stanchion.common.lm.refusals import RefusalDetector
 
 ResponseKind = Literal["answer", "refusal", "tool call", "empty"]
@@ -72,6 +73,10 @@ def kind_of(answer: str, question: str) -> ResponseKind:
         not states_no_fact(s, question) and _adds_facts(s.text, question) for s in sentences[1:]
     )
     return "answer" if has_facts else "refusal"
+
+
+def states_nothing(answer: str) -> bool:
+    return all(states_no_fact(each, "") for each in sentences_of(answer, *answer_span(answer)))
 
 
 def states_no_fact(sentence: Sentence, question: str) -> bool:
