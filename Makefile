@@ -11,9 +11,9 @@ MODEL_TESTS := tests/common/lm tests/repair tests/cli/test_editing.py \
 
 .PHONY: demo test test-all test-slow test-lowest lint bench gpu-check test-vision sanitize wheels
 
-demo: .venv/installed-models
-	$(BIN)/stanchion detect examples/grounded.jsonl --output out/grounded.jsonl --overwrite
-	$(BIN)/stanchion detect examples/questions.jsonl --output out/demo.jsonl --overwrite
+demo: .venv/installed-models,serve
+	$(BIN)/stanchion detect examples/chats.jsonl --output out/chats.jsonl --overwrite
+	$(BIN)/stanchion hallucination report out/chats.jsonl --output out/report.html --overwrite
 
 test: .venv/installed-test .venv/torchcfm
 	$(PYTEST) -m 'not slow'

@@ -33,17 +33,17 @@ def run(options: Namespace) -> Iterator[Result]:
             yield hold(partial(contest, path), also_on_one_thread=False)
 
 
-def _drawn(path: Path, count: int) -> tuple[Callable[[int], Rows], int]:
-    """No two share a context, which the reader would compute only once."""
+def drawn(path: Path, count: int) -> tuple[Callable[[int], Rows], int]:
+    """No two share a context, which would be read only once."""
     rows = [record.fields for record in read_table(path, ["response"])]
     random.Random(0).shuffle(rows)
     rows = [*{row.get("context") or row["question"]: row for row in rows}.values()]
     count = min(count, len(rows))
-    return lambda seed: random.Random(seed).sample(rows, count), count
+    return lambda turn: [rows[(turn * count + k) % len(rows)] for k in range(count)], count
 
 
 def _fast(path: Path) -> Contest:
-    detector, (draw, count) = Detector(fast=True), _drawn(path, 40)
+    detector, (draw, count) = Detector(fast=True), drawn(path, 40)
     return Contest(
         job="Check an answer, fast",
         size=path.name.split(".")[0],
@@ -56,8 +56,8 @@ def _fast(path: Path) -> Contest:
 
 def _default(path: Path) -> Contest:
     """The verdict alone. With samples, `Detector` also has its model read them for AvgWD."""
-    is_grounded = bool(_drawn(path, 1)[0](0)[0].get("context"))
-    checker, (draw, count) = Checker(fast=False), _drawn(path, 6 if is_grounded else 1)
+    is_grounded = bool(drawn(path, 1)[0](0)[0].get("context"))
+    checker, (draw, count) = Checker(fast=False), drawn(path, 6 if is_grounded else 1)
 
     def ours(rows: Rows) -> None:
         for row in rows:

@@ -12,7 +12,7 @@ import stanchion
 PAGE = Path(__file__).with_name("api.md")
 GROUPS = ("audit", "control", "repair", "serve", "train")
 # These import a framework, and so are not part of their method's own exports.
-PLUG_INS = ("audit.harm.inspect", "serve.scheduling.transformers")
+PLUG_INS = ("audit.hallucination.langchain", "audit.harm.inspect", "serve.scheduling.transformers")
 
 
 def public_modules():

@@ -13,6 +13,7 @@ from stanchion.common.progress import track
 from stanchion.experiments._outcome import Claim, Setup
 from stanchion.experiments.hallucination import _fitting, _generated, _measures, _scorers
 from stanchion.experiments.hallucination._examples import Example, KeptModels, long_answers
+from stanchion.experiments.hallucination._results import tool_results
 from stanchion.experiments.hallucination._rewordings import rewordings
 
 Table = dict[str, dict[str, float]]  # by scorer, and then by measure
@@ -81,6 +82,7 @@ def _examples(setup: Setup, short: Mapping[str, Sequence[Row]]) -> list[Example]
         *excerpts,
         *_generated.other_contexts(excerpts, 0),
         *_generated.records(grounded, 0),
+        *tool_results(grounded, 0),
         *_generated.terse_answers(questions[_TERSE_ROWS], 0),
         *rewordings(),
         *long_answers(setup.find("wikibio")),

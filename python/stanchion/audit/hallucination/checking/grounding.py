@@ -55,6 +55,7 @@ FEATURES = {
     "sentence: leads on": -1,
     "window: share missing": 1,
     "context has fields": 0,
+    "context is long": -1,
 }
 _CITATION = re.compile(
     r"\[\^?\d{1,2}(?:, ?\d{1,2})*\]|\b(?:ref: )?(?:passages?|sources?|documents?|steps?) #?\d{1,2}"
@@ -62,6 +63,7 @@ _CITATION = re.compile(
     re.IGNORECASE,
 )
 _PREMISE_BYTES, _SHORT_CONTEXT_BYTES = 480, 320
+_SHORT_BYTES = 700
 
 
 class Grounding(NamedTuple):
@@ -219,6 +221,8 @@ def _features(
         "sentence: leads on": runs.spread([s.text.rstrip("*").endswith(":") for s in sentences]),
         "window: share missing": missing.mean(),
         "context has fields": fields.any(),
+        # A short context leaves less room for a word that it lacks to follow from it.
+        "context is long": index.size > _SHORT_BYTES,
     }
     in_fields = 4 * (holds & fields) * unstated[:, None]
     return columns, company + holds / 2 + in_fields + 1.25 * (from_best == 0)

@@ -2,7 +2,7 @@
 // Users' text reaches the page as text nodes alone.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const PAGE = 40, STORE = `stanchion-labels-${data.key}`;
+const PAGE = 40, UNFOLDED = 6, STORE = `stanchion-labels-${data.key}`;
 const marks = remembered(); // by row: whether the reader found it wrong, or null for no label
 let shownCount = PAGE;
 
@@ -71,6 +71,18 @@ function sentenceLines(row) {
   });
 }
 
+// In a long answer, runs of sound sentences are folded, so that the doubtful ones show at once.
+function folded(lines, row) {
+  if (lines.length <= UNFOLDED || byId("search").value) return lines;
+  const worst = row.sentences.reduce((most, sentence) => Math.max(most, sentence[2]), 0), runs = [[]];
+  lines.forEach((line, k) => {
+    if (row.sentences[k][2] === worst || line.querySelector(".doubtful, mark")) runs.push([line], []);
+    else runs.at(-1).push(line);
+  });
+  const fold = (run) => element("details", "", element("summary", "note", `${run.length} sentences below the threshold`), ...run);
+  return runs.flatMap((run) => (run.length > 2 ? fold(run) : run));
+}
+
 function labelButtons(row) {
   const buttons = [false, true].map((isWrong) => {
     const button = element("button", "", isWrong ? "Wrong" : "Right");
@@ -102,7 +114,7 @@ function card(row) {
   const about = element("div", "about", title, element("div", "note", notes.filter(Boolean).join(" · ")));
   const top = element("div", "top", element("div", "risk", row.error ? "?" : row.score.toFixed(2)), about);
   if (!row.error) top.append(labelButtons(row));
-  return element("article", row.error ? "failed" : isFlagged(row) ? "flagged" : "", top, ...sentenceLines(row));
+  return element("article", row.error ? "failed" : isFlagged(row) ? "flagged" : "", top, ...folded(sentenceLines(row), row));
 }
 
 function matches(row, words) {
