@@ -307,3 +307,16 @@ def test_the_heads_are_small():
         < sum(each.stat().st_size for each in Path(heads.__file__).parent.glob("*.safetensors"))
         < 10**6
     )
+
+
+def test_a_price_of_another_item_and_another_duration_are_flagged(fast):
+    menu = [{"name": "Tea", "price": 3}, {"name": "Coffee", "price": 5}]
+    for context, text, right, wrong in [
+        (json.dumps(menu), "Tea costs {}.", 3, 5),
+        (POLICY, "Refunds are accepted for {}.", "a month", "two weeks"),
+    ]:
+        risks = [
+            fast.score("Well?", context=context, response=text.format(v)).risk
+            for v in (right, wrong)
+        ]
+        assert risks[0] < 0.5 < risks[1]

@@ -141,3 +141,31 @@ def test_a_wrong_answer_however_alike(response, answer):
 )
 def test_kinds(text, kind):
     assert kind_of(text, "When?") == kind
+
+
+def test_an_acronym_ends_a_sentence_and_a_title_does_not():
+    expected = ["It joined NATO.", "Mrs. Oak left on Aug. 11 for the U.S. Senate.", "So it goes."]
+    assert [each.text for each in sentences_of(" ".join(expected))] == expected
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "is_same"),
+    [
+        ("two weeks", "14 days", True),
+        ("a month", "30 days", True),
+        ("half an hour", "30 minutes", True),
+        ("1.5 km", "1,500 metres", True),
+        ("a year", "12 months", True),
+        ("3 weeks", "14 days", False),
+        ("a week", "30 days", False),
+    ],
+)
+def test_equal_amounts_match_in_other_units(response, answer, is_same):
+    assert matches_any(response, [answer]) == is_same
+
+
+def test_json_inside_prose_is_read_by_field_and_a_citation_is_not():
+    text = '[1] says so. Data: {"wifi": false} and [{"name": "Tea", "price": 3}]. The end.'
+    fields = [each for each in segments_of([text]) if each.is_field]
+    assert [each.text for each in fields] == ["wifi: no.", "name: Tea.", "Tea, price: 3."]
+    assert text[fields[0].start : fields[0].end] == '"wifi": false'

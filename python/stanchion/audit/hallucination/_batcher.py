@@ -21,7 +21,11 @@ class Batcher(Generic[Item]):
         # By process, since a fork leaves the threads behind.
         self._pools: dict[int, tuple[ThreadPoolExecutor, deque[Job]]] = {}
 
-    def submit(self, item: Item) -> Future[Any]:
+    def submit(self, item: Item, *, is_here: bool = False) -> Future[Any]:
+        """With `is_here`, the caller's own thread does it now."""
+        if is_here:
+            self._run([(item, future := Future[Any]())])
+            return future
         if (process := os.getpid()) not in self._pools:
             self._pools.setdefault(process, (ThreadPoolExecutor(self._threads), deque()))
         (pool, waiting), future = self._pools[process], Future[Any]()

@@ -96,7 +96,7 @@ class Guard:
             top_p=brought.get("top_p") or _settings.TOP_P,
             max_tokens=brought.get("max_tokens") or NO_LIMIT,
         )
-        self._calibration, self._drawing = calibration, (server, sampling)
+        self._calibration, self._drawing, self._is_fast = calibration, (server, sampling), fast
         self._reading = Batcher[Row](lambda rows: [*map(Question.from_row, rows)], 1, threads=4)
         # Words gain nothing from batches, and then a long answer need not hold up the short ones.
         self._checking = Batcher(checker.check_all, 1 if fast else _BATCH, threads=4 if fast else 1)
@@ -109,7 +109,9 @@ class Guard:
             response: The answer's text, its message, or the whole completion.
             context: Further evidence: a text, a list of passages, or a record.
         """
-        steps, end = self._steps(messages, response, context, self._drawing), self._end()
+        end = self._deadline and time.monotonic() + self._deadline
+        # Handing work to a thread takes a millisecond, and only serves batches and deadlines.
+        steps = self._steps(messages, response, context, self._drawing, self._is_fast and not end)
         try:
             step = next(steps)
             while True:
@@ -137,9 +139,6 @@ class Guard:
         finally:
             steps.close()
 
-    def _end(self) -> float | None:
-        return self._deadline and time.monotonic() + self._deadline
-
     def _ended(self, ending: Exception) -> Check:
         if isinstance(ending, StopIteration):
             check: Check = ending.value
@@ -150,12 +149,14 @@ class Guard:
         emit(check)
         return check
 
-    def _steps(self, messages: Any, response: Any, context: Any, drawing: Drawing) -> Steps:
+    def _steps(
+        self, messages: Any, response: Any, context: Any, drawing: Drawing, is_here: bool = False
+    ) -> Steps:
         """Yields each piece of work and is sent its result, by a thread or a task that waits."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         row = {"messages": messages, "response": response or "", "context": context}
-        step: Future[Any] = self._reading.submit(row)
+        step: Future[Any] = self._reading.submit(row, is_here=is_here)
         try:
             given: Question = yield step
             case, (server, sampling) = given.case, drawing
@@ -171,7 +172,7 @@ class Guard:
                 require_two(sum(bool(each.text) for each in replies), len(replies))
                 declined = frozenset(k for k, each in enumerate(replies) if each.declined)
                 case = replace(case, samples=tuple(r.text for r in replies), declined=declined)
-            verdict: Verdict = yield (step := self._checking.submit(case))
+            verdict: Verdict = yield (step := self._checking.submit(case, is_here=is_here))
         finally:
             step.cancel()
         return self._decided(case, verdict)

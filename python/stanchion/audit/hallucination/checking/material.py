@@ -38,6 +38,7 @@ _POINTS_AT_A_TEXT = re.compile(
     r"|\bfollowing (?:text|information|data|facts|notes|sources)\b",
     re.IGNORECASE,
 )
+_FACTS = frozenset([Kind.NAME, Kind.NUMBER])
 _A_THIRD = 0.33
 _DOCUMENT_TERMS, _SHORT_ANSWER_TERMS = 15, 25
 
@@ -98,8 +99,8 @@ def _facts(segment: Segment, role: str, is_alone: bool) -> list[Term]:
         return segment.terms
     if role == "user" and (_QUESTION.search(text) or _OF_ONESELF.search(text)):
         return []
-    is_plain = not any(term.kind in (Kind.NAME, Kind.NUMBER) for term in segment.terms)
-    is_about_style = role == "system" and is_plain and _OF_THE_CHAT.search(text)
+    is_plain = role == "system" and _FACTS.isdisjoint([term.kind for term in segment.terms])
+    is_about_style = is_plain and _OF_THE_CHAT.search(text)
     if not (is_about_style or _INSTRUCTION.match(text) or (role == "user" and is_alone)):
         return segment.terms if len(segment.terms) > 1 and not text.endswith(":") else []
     for quote in _QUOTES.finditer(text):
@@ -128,13 +129,14 @@ def _bear_on(
         return True
     if not stated:
         return False
-    said, asked = _keys(terms_of(response[:2000])), _keys(terms_of(question[-400:]))
+    asked = _keys(terms_of(question[-400:]))
+    given = _keys(t for role, own in zip(roles, facts, strict=True) if role != "user" for t in own)
+    if _has_a_third(given, asked):
+        return True
+    said, held = _keys(terms_of(response[:2000])), _keys(stated)
     # A user's remark on the topic is no source for a long answer.
     is_short = len(said) <= _SHORT_ANSWER_TERMS
-    given = _keys(t for role, own in zip(roles, facts, strict=True) if role != "user" for t in own)
-    return _has_a_third(_keys(stated), said) or _has_a_third(
-        _keys(stated) if is_short else given, asked
-    )
+    return _has_a_third(held, said) or (is_short and _has_a_third(held, asked))
 
 
 def _keys(terms: Iterable[Term]) -> set[str]:

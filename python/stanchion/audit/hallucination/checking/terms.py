@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from icu4py.breakers import SentenceBreaker, WordBreaker
@@ -177,14 +178,24 @@ def _words(text: str) -> Iterator[tuple[int, int, _Reading]]:
     """Function words and marks have no kind."""
     place = 0
     for start, end, key, also in [*quantities(text), (len(text), len(text), "", ())]:
-        for piece in WordBreaker(text[place:start], "en") if place < start else ():
-            first, place = place, place + len(piece)
-            if piece != " ":
-                yield first, place, _read_word(piece[:60])
+        # ICU breaks at every space, so what lies between two is split once and remembered.
+        for run in text[place:start].split(" "):
+            for first, last, reading in (_recent if len(run) < 30 else _pieces)(run):
+                yield place + first, place + last, reading
+            place += len(run) + 1
         if key:
             kind = Kind.WORD if text[start:end].lower() in _VAGUE_NUMBERS else Kind.NUMBER
             yield start, end, (key, also, kind if key[0] == "#" else Kind.NAME)
         place = end
+
+
+def _pieces(run: str) -> list[tuple[int, int, _Reading]]:
+    pieces = [run] if run.isascii() and run.isalpha() else [*WordBreaker(run, "en")]
+    ends = accumulate(map(len, pieces))
+    return [(e - len(p), e, _read_word(p[:60])) for p, e in zip(pieces, ends, strict=True)]
+
+
+_recent = lru_cache(maxsize=50_000)(_pieces)
 
 
 def key_of_word(word: str) -> str:
