@@ -9,17 +9,18 @@ import torch
 
 from stanchion.common.lm.loading import decoder_blocks
 from stanchion.repair.editing import Descent, Fact
-from stanchion.repair.editing._prompts import PREFIX
-from stanchion.repair.editing._targets import DECAY, KL_WEIGHT
+from stanchion.repair.editing._targets import DECAY, KL_WEIGHT, limits_of
+from stanchion.repair.editing._wordings import PREFIX
 
 
 def shifts(
-    model: Any, tokenizer: Any, fact: Fact, layers: Sequence[int], descent: Descent
+    model: Any, tokenizer: Any, fact: Fact, layers: Sequence[int], descent: Descent | None
 ) -> torch.Tensor:
     def count(text: str) -> int:
         return len(tokenizer(text).input_ids)
 
     up_to_subject = fact.prompt[: fact.prompt.index(fact.subject)] + fact.subject
+    limits = limits_of(descent, is_chat=False)
     prefixes = [prefix for prefix in ("", PREFIX) if count(prefix + up_to_subject) > 1]
     probe = fact.subject if count(fact.subject) > 1 else PREFIX + fact.subject
     whole = [tokenizer(f"{p}{fact.prompt} {fact.target_new}").input_ids for p in prefixes]
@@ -30,7 +31,7 @@ def shifts(
     starts = [count(prefix + fact.prompt) for prefix in prefixes]
 
     shares = torch.zeros(len(layers), model.config.hidden_size, requires_grad=True)
-    adam = torch.optim.Adam([shares], lr=descent.step_length / shares.numel() ** 0.5)
+    adam = torch.optim.Adam([shares], lr=limits.step_length / shares.numel() ** 0.5)
     norms: list[torch.Tensor] = []
     before = None
 
@@ -44,7 +45,7 @@ def shifts(
         for index, layer in enumerate(layers):
             block = decoder_blocks(model)[layer]
             hooks.enter_context(block.register_forward_hook(partial(shift, index)))
-        for _ in range(descent.max_steps):
+        for _ in range(limits.max_steps):
             logits = model(ids, use_cache=False).logits
             surprises = [
                 torch.nn.functional.cross_entropy(
@@ -55,10 +56,10 @@ def shifts(
             now = logits[-1, at[1][-1]].log_softmax(0)
             before = now.detach() if before is None else before
             loss = torch.stack(surprises).mean() + KL_WEIGHT * (now.exp() * (now - before)).sum()
-            if loss * (len(whole[0]) - starts[0]) < descent.tol:
+            if loss * (len(whole[0]) - starts[0]) < limits.tol:
                 break
             (shares.grad,) = torch.autograd.grad(loss + DECAY * shares.norm(), shares)
             adam.step()
             with torch.no_grad():
-                shares *= (descent.max_length / shares.norm()).clamp(max=1)
+                shares *= (limits.max_length / shares.norm()).clamp(max=1)
     return shares.detach() * torch.stack(norms)[:, None]

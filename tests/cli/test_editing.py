@@ -60,15 +60,29 @@ def test_later_commands_reach_the_model_of_one_apply(apply, stanchion, facts, tm
     assert torch.equal(weights(out), weights(tmp_path / "base"))
 
 
+def test_apply_makes_the_folder_hold_exactly_the_files_facts(apply, facts, small_model, tmp_path):
+    small_model().bfloat16().save_pretrained(tmp_path / "base")
+    chosen = [type(facts[0])(**vars(facts[1]) | {"target_new": "a bog"}), *facts[2:4]]
+    assert (
+        apply(chosen=facts[:3])[0]
+        == apply(chosen=chosen)[0]
+        == apply(chosen=chosen, output="new")[0]
+        == 0
+    )
+    again, new, base = (weights(tmp_path / name) for name in ("out", "new", "base"))
+    assert again.dtype == torch.bfloat16
+    assert (again - new).float().norm() < 0.01 * (new - base).float().norm()
+
+
 def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
     monkeypatch.setattr(_folder, "_FACTS_PER_STEP", 2)
     monkeypatch.setattr(_folder, "_SECONDS_BETWEEN_SAVES", 0)
     replace = Editor.replace
 
-    def stop_at_the_third_step(editor, facts):
+    def stop_at_the_third_step(editor, facts, **options):
         if len(editor.facts) == 4:
             raise KeyboardInterrupt
-        replace(editor, facts)
+        replace(editor, facts, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Editor, "replace", stop_at_the_third_step)
@@ -96,6 +110,7 @@ def test_a_stopped_remove_resumes(apply, stanchion, facts, tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(_folder.EditedFolder, "_save_model", stop)
         assert stanchion(*command)[0] != 0
+    assert "no fact in the ledger" in stanchion(*command[:3], "--prompt", "Another")[2]
     assert stanchion(*command)[0] == 0
     assert torch.equal(weights(tmp_path / "out"), weights(tmp_path / "base"))
     assert "no fact in the ledger" in stanchion(*command)[2]

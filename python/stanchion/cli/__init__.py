@@ -22,6 +22,7 @@ from stanchion.cli import (
     _risk_reward,
     _saliency,
     _scheduling,
+    _unlearning,
 )
 from stanchion.cli._terminal import print_error, printable
 from stanchion.control import NotConvergedError
@@ -39,6 +40,7 @@ app.add_typer(_harm.group, name="harm")
 app.command()(_saliency.saliency)
 app.add_typer(_risk_reward.group, name="risk-reward")
 app.add_typer(_editing.group, name="edit")
+app.command()(_unlearning.unlearn)
 app.command()(_merging.merge)
 app.add_typer(_scheduling.group, name="schedule")
 app.add_typer(_embeddings.group, name="embeddings")

@@ -29,6 +29,10 @@ Corpus = Annotated[
 Module = Annotated[
     str | None, Option(help="The linear map to edit within a layer. [default: the MLP's last]")
 ]
+Chat = Annotated[
+    bool | None,
+    Option("--chat/--no-chat", help="Ask through the chat template. [default: if there is one]"),
+]
 MaxSteps = Annotated[int | None, Option(help="Of the search for a target.")]
 MaxTokens = Annotated[int | None, Option(help="How much of CORPUS to read. [default: 200000]")]
 
@@ -46,6 +50,7 @@ def apply(
         float | None, Option(help="λ; higher is gentler. [default: from the keys]")
     ] = None,
     module: Module = None,
+    chat: Chat = None,
     max_steps: MaxSteps = None,
     max_tokens: MaxTokens = None,
     device: Device = None,
@@ -53,7 +58,7 @@ def apply(
     dtype: Dtype = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write facts into a copy of a model."""
+    """Write exactly these facts into a copy of a model."""
     from stanchion.repair import editing
 
     folder = _folder(output, device, device_map)
@@ -64,6 +69,7 @@ def apply(
         layers=None if layers is None else _layers(layers),
         regularization=regularization,
         module=module,
+        chat=chat,
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         max_tokens=max_tokens,
         dtype=dtype,
@@ -135,7 +141,9 @@ def evaluate(
 
     def score() -> editing.Evaluation:
         model, tokenizer = editor.model, editor.tokenizer
-        return editing.evaluate(model, chosen, tokenizer=tokenizer, text=text, progress=True)
+        return editing.evaluate(
+            model, chosen, tokenizer=tokenizer, chat=editor.chat, text=text, progress=True
+        )
 
     with editor.disabled():
         base = score()
@@ -155,6 +163,7 @@ def search(
     ] = None,
     sample: Annotated[int, Option(help="How many of the facts to try.")] = 32,
     module: Module = None,
+    chat: Chat = None,
     max_tokens: MaxTokens = None,
     max_steps: MaxSteps = None,
     seed: Annotated[int, Option(help="Decides the sample.")] = 0,
@@ -172,6 +181,7 @@ def search(
         text=text,
         layer_choices=[_layers(choice) for choice in layers or []],
         module=module,
+        chat=chat,
         descent=None if max_steps is None else editing.Descent(max_steps=max_steps),
         sample=sample,
         seed=seed,

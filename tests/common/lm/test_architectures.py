@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from bench import plain_detector
 from stanchion.audit import forgetting, harm, risk_reward
@@ -110,20 +111,28 @@ def judge(plain):
 
 
 def edit(plain):
-    editor = editing.Editor(
-        plain.name, text=TEXT, cache=False, descent=editing.Descent(max_steps=3)
+    """Through a folder, which must hold every tensor that the checkpoint did."""
+    base = Path(plain.name)
+    (text := base.with_name(f"{base.name}.txt")).write_text(TEXT[0])
+    # One short step down the gradient, since a random model is too rough for a long one.
+    fact, gentle = (
+        editing.Fact("Name Nile", "Nile", "X"),
+        editing.Descent(max_steps=1, step_length=0.05),
     )
-    editor.add(FACT)
-    (answer,), edited = editor.answers(), plain.on(editor.model)
-    prompt, wanted = plain.tokenizer([FACT.prompt, " a lake"]).input_ids
-    for text, model in ((answer.before, plain), (answer.after, edited)):
-        assert text == plain.tokenizer.decode(model.greedy(prompt, len(wanted) + 4)).strip()
-    assert edited.losses(prompt, wanted).mean() < plain.losses(prompt, wanted).mean()
+    (answer,) = editing.EditedFolder(out := base.with_name(f"{base.name}-edited")).apply(
+        base, fact, text=text, descent=gentle, regularization=1
+    )
+    edited = plain.on(type(plain.model).from_pretrained(out))
+    assert (
+        load_file(out / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    )
+    assert [answer.before, answer.after] == [m.answer(fact.prompt, 32) for m in (plain, edited)]
+    assert edited.loss(fact.prompt, "X") < plain.loss(fact.prompt, "X") - 0.005
 
 
 def evaluate_edits(plain):
     prompt, new, true = plain.tokenizer([FACT.prompt, " a lake", " the sea"]).input_ids
-    found = editing.evaluate(plain.name, FACT, text=["The old bridge."])
+    found = editing.evaluate(plain.name, FACT, chat=False, text=["The old bridge."])
     assert found.efficacy.value == (
         plain.losses(prompt, new).mean() < plain.losses(prompt, true).mean()
     )
@@ -138,14 +147,10 @@ def unlearn(plain):
     found = unlearning.truth_ratios(plain.name, [(q, "Yes", ["Not at all"]) for q in questions])
     expected = [plain.loss(q, "Yes") - plain.loss(q, "Not at all") for q in questions]
     np.testing.assert_allclose(np.log(found), expected, atol=1e-3)
-    known, unseen = sorted(zip(SHORT, ["Yes", "No"], strict=False), key=lambda p: plain.loss(*p))
     model, _ = load_model(plain.name)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    history = unlearning.unlearn_language_model(
-        model, [known], [("Who?", "Me")], unseen=[unseen], optimizer=optimizer
-    )
-    assert history.stop_loss == pytest.approx(plain.loss(*unseen), rel=1e-3)
-    assert history.forget_loss == pytest.approx(plain.on(model).loss(*known), rel=1e-3)
+    history = unlearning.unlearn_language_model(model, [("Why?", "Z")], [("Who?", "Me")])
+    (loss,) = plain.on(model).losses(plain.prompt("Why?"), plain.tokenizer("Z").input_ids)
+    assert history.stop_loss <= history.forget_loss == pytest.approx(min(float(loss), 12), rel=1e-3)
 
 
 def track_forgetting(plain):

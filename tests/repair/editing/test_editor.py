@@ -53,7 +53,7 @@ def test_several_layers_equal_one_call_only_after_a_replay(make_editor, change_o
     editor.prepare(facts)
     for fact in reversed(facts):
         editor.add(fact)
-    editor.remove(facts[0].prompt)
+    editor.remove(facts[0].prompt, replay=False)
     assert (len(editor.layers), batch.is_batch_equivalent) == (3, True)
     assert not editor.is_batch_equivalent
     assert gap(change_of(editor), change_of(batch)) > 1e-2
@@ -89,7 +89,9 @@ def test_half_precision_does_not_pile_up_rounding(make_editor, small_model, chan
     assert torch.equal(change_of(editor), before)
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", "gpt_neox", "phi", "gemma"])
+@pytest.mark.parametrize(
+    "model_type", ["mistral", "qwen2", "qwen3", "gpt_neox", "phi", "gemma", "gemma2", "bloom"]
+)
 def test_other_families_are_edited(model_type, make_editor, small_model, small_tokenizer, facts):
     editor = make_editor(small_model(model_type, head_dim=8), descent=Descent(max_length=2))
     tokens = small_tokenizer("Tin is red", return_tensors="pt").input_ids
@@ -102,8 +104,7 @@ def test_other_families_are_edited(model_type, make_editor, small_model, small_t
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("gemma2", {}, "scales or normalises"),
-        ("bloom", {"module": "mlp.dense_4h_to_h"}, "custom mask"),
+        ("llama", {"chat": True}, "has a chat template"),
         ("llama", {"module": "mlp.up_proj"}, "onto the 16 features.*mlp.down_proj"),
         ("llama", {"module": "nothing"}, "got 'nothing'"),
         ("llama", {"layers": 3}, "layers must be from 0 to 2, got 3"),
@@ -120,11 +121,25 @@ def test_what_cannot_work_is_refused(model_type, options, message, make_editor, 
 
 def test_the_module_can_be_overridden(make_editor, small_model, facts):
     model = small_model()
-    model.model.layers[0].mlp.fc2 = torch.nn.Linear(2, 2)
-    with pytest.raises(ValueError, match="no single output map"):
-        make_editor(model)
-    make_editor(model, module="mlp.down_proj").add(facts)
+    make_editor(model, module="self_attn.o_proj").add(facts)
+    assert torch.equal(
+        model.model.layers[0].mlp.down_proj.weight,
+        small_model().model.layers[0].mlp.down_proj.weight,
+    )
     assert not torch.equal(model(TOKENS).logits, small_model()(TOKENS).logits)
+
+
+def test_removing_and_replacing_leave_no_trace_in_any_layer(make_editor, change_of, facts):
+    editor, never, lazy = (make_editor() for _ in range(3))
+    for each in (editor, lazy):
+        each.add(facts)
+    editor.remove(facts[0])
+    lazy.remove(facts[0], replay=False)
+    never.add(facts[1:])
+    assert gap(change_of(editor), change_of(never)) < 1e-4 < gap(change_of(lazy), change_of(never))
+    editor.replace(changed := replace(facts[1], target_new="a bog"))
+    (once := make_editor()).add([changed, *facts[2:]])
+    assert gap(change_of(editor), change_of(once)) < 1e-4
 
 
 def test_an_interruption_changes_nothing(make_editor, change_of, facts, monkeypatch):

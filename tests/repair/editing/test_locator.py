@@ -9,7 +9,8 @@ from tokenizers.processors import TemplateProcessing
 
 from bench import plain_targets
 from stanchion.repair.editing import Descent, Fact, Locator
-from stanchion.repair.editing._prompts import PREFIX, Encoder
+from stanchion.repair.editing._prompts import Encoder
+from stanchion.repair.editing._wordings import PREFIX
 
 
 def gap(ours, expected):

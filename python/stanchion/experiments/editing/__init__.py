@@ -1,7 +1,7 @@
 """Our editor against batch MEMIT, one-by-one MEMIT and AlphaEdit, as the edits add up."""
 
 from stanchion.experiments._outcome import Outcome, Setup
-from stanchion.experiments.editing import _data
+from stanchion.experiments.editing import _chat, _data
 from stanchion.experiments.editing._claims import judge_claims
 from stanchion.experiments.editing._figure import draw_figure
 from stanchion.experiments.editing._long_run import perturbation_curves
@@ -33,4 +33,8 @@ def run(setup: Setup) -> Outcome:
         "curves": curves,
         "long_run": perturbation_curves(),
     }
+    if setup.matches("zsre"):
+        measurements["chat"] = setup.kept(
+            "chat", lambda: _chat.measure(setup, data.statistics_text)
+        )
     return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))

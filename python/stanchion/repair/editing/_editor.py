@@ -18,7 +18,7 @@ from stanchion.common.lm.loading import Model, Tokenizer, load_model
 from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
-from stanchion.repair.editing._answers import Answer, continuations
+from stanchion.repair.editing._answers import Answer, answers_of, written
 from stanchion.repair.editing._facts import (
     Fact,
     Facts,
@@ -31,10 +31,10 @@ from stanchion.repair.editing._facts import (
 from stanchion.repair.editing._layer import Floats, Layer, shows_edits
 from stanchion.repair.editing._ledger import Base, Entry, Ledger
 from stanchion.repair.editing._locator import Locator, Targets
-from stanchion.repair.editing._prompts import PREFIX
 from stanchion.repair.editing._regularization import default_regularization
 from stanchion.repair.editing._subjects import Ascent
-from stanchion.repair.editing._targets import Descent, checked_descent
+from stanchion.repair.editing._targets import Descent, limits_of
+from stanchion.repair.editing._wordings import PREFIX
 
 # The share of the lower layers' miss that a layer makes up for.
 _CARRY = 0.5
@@ -44,7 +44,8 @@ class Editor:
     """Writes facts into the MLPs of a Hugging Face causal language model, in place.
 
     With one layer, the weights always equal those of one joint solve over the ledger, whatever was
-    added and removed in whichever order. With several, they do after `replay`. A call that raises
+    added and removed in whichever order. With several, they do after `replay`, which `remove` and
+    `replace` do themselves. A call that raises
     leaves the model and the ledger as they were.
 
     Args:
@@ -53,6 +54,7 @@ class Editor:
             with `text`, or an iterable of strings.
         layers: Those to edit. By default up to seven, spread over the lower half of the model.
         module: The linear map to edit, named within a layer. By default the MLP's last.
+        chat: Whether prompts go through the chat template; by default if there is one.
         regularization: λ. Higher values make weaker edits, which harm less. By default it is
             derived from the keys.
         descent: How targets are searched for.
@@ -69,6 +71,7 @@ class Editor:
         device_map: DeviceMap = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
+        chat: bool | None = None,
         regularization: float | None = None,
         descent: Descent | None = None,
         max_tokens: int = _moments.MAX_TOKENS,
@@ -76,13 +79,18 @@ class Editor:
         progress: bool = False,
     ) -> None:
         locator = Locator(
-            model, tokenizer=tokenizer, device_map=device_map, layers=layers, module=module
+            model,
+            tokenizer=tokenizer,
+            device_map=device_map,
+            layers=layers,
+            module=module,
+            chat=chat,
         )
         if any(shows_edits(locator._network.site(layer)) for layer in locator.layers):
             warnings.warn(
                 "the model has another editor's edits, which become its base", stacklevel=2
             )
-        descent = checked_descent(descent)
+        descent = Descent(**limits_of(descent, is_chat=locator.chat)._asdict())
         if regularization is not None:
             regularization = check_number("regularization", regularization, "(0, inf)")
         moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
@@ -106,7 +114,9 @@ class Editor:
         refusal = f"the ledger in {folder} was made for another base model, tokenizer or dtype"
         try:
             base = ledger.base
-            locator = Locator(model, tokenizer=tokenizer, layers=base.layers, module=base.module)
+            locator = Locator(
+                model, tokenizer=tokenizer, layers=base.layers, module=base.module, chat=base.style
+            )
         except ValueError as error:
             raise ValueError(f"{refusal}: {error}") from None
         is_known = weights_digest(_edited_weights(locator)) in ledger.known_digests
@@ -129,7 +139,7 @@ class Editor:
         self._is_enabled = True
         base, sites = ledger.base, map(locator._network.site, locator.layers)
         self._layers = [
-            Layer(site, weight, moment, base.regularization)
+            Layer(site, weight, moment, base.regularization, base.rounding)
             for site, weight, moment in zip(sites, base.weights, base.moments, strict=True)
         ]
         if ledger.entries:
@@ -148,6 +158,10 @@ class Editor:
     @property
     def layers(self) -> tuple[int, ...]:
         return self._locator.layers
+
+    @property
+    def chat(self) -> bool:
+        return self._locator.chat
 
     @property
     def regularization(self) -> float:
@@ -173,29 +187,40 @@ class Editor:
         """
         self._update(added=self._unknown(read_facts(facts), may_conflict=False))
 
-    def replace(self, facts: Facts) -> None:
-        """Like `add`, but a fact takes the place of the one with its prompt."""
+    def replace(self, facts: Facts, *, replay: bool = True) -> None:
+        """Like `add`, but a fact takes the place of the one with its prompt, as after `remove`."""
         chosen = read_facts(facts)
         added = self._unknown(chosen, may_conflict=True)
-        self._update(added, [fact.prompt for fact in added if fact.prompt in self._ledger.entries])
+        removed = [fact.prompt for fact in added if fact.prompt in self._ledger.entries]
+        self._update(added, removed, replay=replay and bool(removed))
         entries = self._ledger.entries
         for fact in chosen:  # some may differ only in their fields for evaluation
             entries[fact.prompt] = entries[fact.prompt]._replace(fact=fact)
 
-    def remove(self, facts: str | Path | Fact | Row | Iterable[str | Fact | Row]) -> None:
-        """Goes by the prompts alone. A string is a prompt; to name a table file, give a Path."""
+    def remove(
+        self, facts: str | Path | Fact | Row | Iterable[str | Fact | Row], *, replay: bool = True
+    ) -> None:
+        """Goes by the prompts alone. A string is a prompt; to name a table file, give a Path.
+
+        Args:
+            replay: Leaves no trace of them, by reading every other fact. Without it the cost does
+                not grow with the ledger, but some of each edit stays until `replay`.
+        """
         prompts = read_prompts(facts)
         if absent := [prompt for prompt in prompts if prompt not in self._ledger.entries]:
             raise ValueError(f"no fact in the ledger has the prompt {absent[0]!r}")
-        self._update(removed=prompts)
+        self._update(removed=prompts, replay=replay)
 
     def replay(self) -> None:
         """Makes the weights batch-equivalent, from the stored targets, by reading every fact."""
+        with self._transaction():
+            self._replay()
+
+    def _replay(self) -> None:
         if not self.is_batch_equivalent:
-            with self._transaction():
-                entries, self._ledger.entries = list(self._ledger.entries.values()), {}
-                self._write_upward(entries, replaying=True)
-                self._ledger.is_batch_equivalent = True
+            entries, self._ledger.entries = list(self._ledger.entries.values()), {}
+            self._write_upward(entries, replaying=True)
+            self._ledger.is_batch_equivalent = True
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -209,15 +234,12 @@ class Editor:
             self._show()
 
     def answers(self, facts: Facts | None = None) -> list[Answer]:
-        """The greedy continuation of each prompt, without and with the edits. By default of all."""
+        """What the model writes for each prompt, without and with the edits. By default of all."""
         chosen = self.facts if facts is None else read_facts(facts)
         with self.disabled():
-            before = continuations(self._locator, chosen, "Answers before", self._progress)
-        after = continuations(self._locator, chosen, "Answers after", self._progress)
-        return [
-            Answer(fact.prompt, fact.target_new, old, new, holds)
-            for fact, (old, _), (new, holds) in zip(chosen, before, after, strict=True)
-        ]
+            before = written(self._locator, chosen, "Answers before", self._progress)
+        after = written(self._locator, chosen, "Answers after", self._progress)
+        return answers_of(chosen, before, after)
 
     def save(self, folder: str | Path) -> None:
         """Stores the ledger, but not the model. A kill leaves the previous save or this one."""
@@ -225,6 +247,11 @@ class Editor:
         if digest != self._ledger.known_digests[-1]:
             self._ledger.known_digests.append(digest)
         self._ledger.save(Path(folder))
+
+    def _round_to(self, dtype: str | None) -> None:
+        """For a new editor, whose model will be saved in this narrower type."""
+        base = replace(self._ledger.base, rounding=dtype)
+        self._start(self._locator, replace(self._ledger, base=base), self._progress)
 
     def _show(self) -> None:
         for layer in self._layers:
@@ -267,7 +294,9 @@ class Editor:
         finally:
             self._show()
 
-    def _update(self, added: Sequence[Fact] = (), removed: Sequence[str] = ()) -> None:
+    def _update(
+        self, added: Sequence[Fact] = (), removed: Sequence[str] = (), *, replay: bool = False
+    ) -> None:
         if not added and not removed:
             return
         self._prepare(list(added))
@@ -279,6 +308,8 @@ class Editor:
                 blank = np.empty(0, np.float32)
                 entries = [Entry(f, *self._prepared[_edit_of(f)], blank, blank) for f in added]
                 self._write_upward(entries, replaying=False)
+            if replay:
+                self._replay()
         for fact in added:
             del self._prepared[_edit_of(fact)]
 
@@ -345,7 +376,18 @@ def _base(
     ]
     packed = [_moments.pack(moment) for moment in moments]
     identity = secrets.token_hex(16)
-    return Base(identity, locator.module, locator.layers, scale, descent, digest, weights, packed)
+    return Base(
+        identity,
+        locator.module,
+        locator.layers,
+        scale,
+        descent,
+        locator._encoder.style,
+        None,
+        digest,
+        weights,
+        packed,
+    )
 
 
 def _edited_weights(locator: Locator) -> list[torch.Tensor]:

@@ -17,10 +17,11 @@ from stanchion.common.lm.tree import TokenTree
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, share
 from stanchion.common.training import inference
+from stanchion.repair.editing._answers import continuations
 from stanchion.repair.editing._facts import Fact, Facts, map_or_name_problems, read_facts
 from stanchion.repair.editing._moments import Text, windows
 from stanchion.repair.editing._network import Network
-from stanchion.repair.editing._prompts import Encoder, Line
+from stanchion.repair.editing._prompts import Encoder, Line, style_of
 
 PERPLEXITY_TOKENS = 20_000
 
@@ -35,7 +36,7 @@ class Evaluation:
         efficacy: Prompts after which the new answer is preferred to `target_true`.
         generalization: The same for paraphrases.
         specificity: Neighbouring prompts after which their own answer is preferred to the new one.
-        generated: Prompts after which greedy decoding writes the whole new answer.
+        generated: Prompts after which greedy decoding writes the new answer, as in `Answer`.
         generated_on_paraphrases: The same for paraphrases.
         token_accuracy: The new answer's tokens that come first, given those before them.
         perplexity: On the text, if one was given.
@@ -62,6 +63,7 @@ def evaluate(
     *,
     tokenizer: str | Path | Tokenizer | None = None,
     device_map: DeviceMap = None,
+    chat: bool | None = None,
     text: Text | None = None,
     max_tokens: int = PERPLEXITY_TOKENS,
     progress: bool = False,
@@ -69,13 +71,14 @@ def evaluate(
     """Scores a model as it is, edited by any method or not at all.
 
     Args:
+        chat: Whether prompts go through the chat template; by default if there is one.
         text: For the perplexity. Use other text than the editor's statistics came from.
         max_tokens: How much of the text's start to read.
     """
     if not (chosen := read_facts(facts)):
         raise ValueError("facts must not be empty")
     model, tokenizer = load_model(model, tokenizer, device_map=device_map)
-    encoder = Encoder(model, tokenizer)
+    encoder = Encoder(model, tokenizer, style_of(tokenizer, chat))
     # No map is edited here, so none has to be found.
     network = Network(model, "", encoder.plain(TRIAL_TEXT))
     pieces = None if text is None else windows(encoder, text, max_tokens)
@@ -93,6 +96,11 @@ def evaluate(
             for (pair, _), score in zip(batch, _score(network, [x for _, x in batch]), strict=True)
         }
         perplexity = None if pieces is None else _perplexity(network, pieces, progress)
+    asked = [(prompt, f.target_new) for f in chosen for prompt in (f.prompt, *f.paraphrases)]
+    written = {pair: scores[pair].accuracy == 1 for pair in asked}
+    if encoder.prompter:  # a reply may lead up to its answer
+        replies = continuations(encoder, network, asked, "Replies", progress)
+        written = {pair: holds for pair, (_, holds) in zip(asked, replies, strict=True)}
 
     def prefers(prompt: str, answer: str, other: str) -> bool:
         return scores[prompt, answer].surprise < scores[prompt, other].surprise
@@ -115,8 +123,8 @@ def evaluate(
                 for f in chosen
             ]
         ),
-        share((accuracies == 1).astype(float)),
-        mean([[scores[p, f.target_new].accuracy == 1 for p in f.paraphrases] for f in chosen]),
+        share(np.array([written[f.prompt, f.target_new] for f in chosen], float)),
+        mean([[written[p, f.target_new] for p in f.paraphrases] for f in chosen]),
         share(accuracies),
         perplexity,
     )
@@ -140,7 +148,7 @@ def _size(item: tuple[object, Line]) -> int:
 
 
 def _score(network: Network, lines: Sequence[Line]) -> Iterator[_Score]:
-    if max(sum(map(len, line)) for line in lines) > network.runner.longest_in_tree:
+    if not network.takes_tree(lines):
         for before, after, answer in lines:
             rows = log_probabilities(network, before + after + answer, len(answer)).cpu().numpy()
             yield _Score(

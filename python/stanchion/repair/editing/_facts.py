@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 from stanchion.common.files.fields import Row, text_of, texts_of, value_of
 from stanchion.common.files.tables import parse_rows, read_table
+from stanchion.repair.editing._names import subject_in
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _PROBLEMS_SHOWN = 10
 # Our columns, ROME's CounterFact, and zsRE.
-_LAYOUTS = (("prompt", "subject", "target_new"), ("requested_rewrite",), ("src", "subject", "alt"))
+_LAYOUTS = (("prompt", "target_new"), ("requested_rewrite",), ("src", "alt"))
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def read_facts(source: Facts) -> list[Fact]:
     """The distinct facts of a table file, or of rows in memory.
 
     Raises:
-        ValueError: Naming each row that is incomplete, lacks its subject or contradicts another.
+        ValueError: Naming each row that is incomplete, has no clear subject or contradicts another.
     """
     rows: Iterable[tuple[str, Any]]
     if isinstance(source, str | Path):
@@ -203,8 +204,8 @@ def _as_fact(row: Any) -> tuple[Fact, int]:
         raise ValueError(f"{len(others)} neighbouring prompts have {len(kept)} answers")
     pairs = [pair for pair in zip(others, kept, strict=False) if pair[0]]
     fact = Fact(
-        text("prompt", "src"),
-        text("subject"),
+        prompt := text("prompt", "src"),
+        text("subject") or (prompt and subject_in(prompt)),
         text("target_new", "alt"),
         target_true=true,
         paraphrases=(*first("paraphrases", "paraphrase_prompts", "rephrase_prompt", "rephrase"),),

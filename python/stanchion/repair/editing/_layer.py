@@ -24,9 +24,19 @@ def shows_edits(site: torch.nn.Module) -> bool:
 class Layer:
     """Neither `base` nor `edited` is ever written to. The model is pointed at one or the other."""
 
-    def __init__(self, site: torch.nn.Module, base: NDArray[Any], moment: Floats, scale: float):
+    def __init__(
+        self,
+        site: torch.nn.Module,
+        base: NDArray[Any],
+        moment: Floats,
+        scale: float,
+        rounding: str | None,
+    ) -> None:
         self._site, self._packed_moment, self._scale = site, moment, scale
         self._base_array = base
+        self._saved_as = (
+            getattr(torch, rounding) if rounding else site.get_parameter("weight").dtype
+        )
         self._shown = site.get_parameter("weight").data
         with torch.inference_mode(False):  # or no gradient could pass through it later
             self.base = self.edited = torch.from_numpy(base).to(self._shown)
@@ -60,7 +70,7 @@ class Layer:
         total = solver.delta
         total += as_matrix(self._site, self.base if torch.is_tensor(total) else self._base_array)
         self.edited = _empty_like(self.base)
-        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total).to(self.base.dtype))
+        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total).to(self._saved_as))
 
 
 def _solved(regularizer: Any, outputs: int, keys: Any, targets: Any) -> ops.EditSolver:

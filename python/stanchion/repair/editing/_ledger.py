@@ -11,9 +11,11 @@ from stanchion.common.files.folder import remove_drafts
 from stanchion.common.files.stored import load_state, save_state
 from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._targets import Descent
+from stanchion.repair.editing._wordings import PREFIX, Style, Wording
 
 FACTS_FILE, BASE_FILE = "facts.safetensors", "base.safetensors"
-_FACTS_KIND, _BASE_KIND, _FORMAT_VERSION = "edit ledger", "edit ledger's base", 1
+_FACTS_KIND, _BASE_KIND, _FORMAT_VERSION = "edit ledger", "edit ledger's base", 2
+_FIRST_STYLE = (False, [Wording(), Wording(PREFIX)])  # that of format 1
 
 Floats = NDArray[np.float32]
 
@@ -35,6 +37,8 @@ class Base:
     layers: tuple[int, ...]
     regularization: float
     descent: Descent
+    style: Style
+    rounding: str | None  # the type in which the model is saved, if that is narrower than its own
     rest_digest: str  # of the weights that are never edited, and of some tokens
     weights: list[NDArray[Any]]
     moments: list[Floats]  # packed
@@ -84,13 +88,15 @@ class Ledger:
         settings, arrays = load_state(folder / BASE_FILE, _BASE_KIND, _FORMAT_VERSION)
         if settings["identity"] != details["identity"]:
             raise ValueError(f"the two files in {folder} belong to different ledgers")
-        layers = tuple(settings["layers"])
+        layers, (is_chat, wordings) = tuple(settings["layers"]), settings.get("style", _FIRST_STYLE)
         base = Base(
             settings["identity"],
             settings["module"],
             layers,
             settings["regularization"],
             Descent(**settings["descent"]),
+            Style(is_chat, tuple(Wording(*each) for each in wordings)),
+            settings.get("rounding"),
             settings["rest_digest"],
             [arrays[f"weights.{layer}"] for layer in layers],
             [arrays[f"moments.{layer}"] for layer in layers],

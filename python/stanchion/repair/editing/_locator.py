@@ -17,16 +17,17 @@ from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._facts import Facts, read_facts
 from stanchion.repair.editing._network import Network
-from stanchion.repair.editing._prompts import Encoder, Request
+from stanchion.repair.editing._prompts import Encoder, Request, style_of
 from stanchion.repair.editing._subjects import Ascent
-from stanchion.repair.editing._targets import Descent, checked_descent, find_shifts
+from stanchion.repair.editing._targets import CHAT_DECAY, DECAY, Descent, find_shifts, limits_of
+from stanchion.repair.editing._wordings import Style
 
 _MAX_DEFAULT_LAYERS = 7
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Taken at each subject's last token, in each context in which the fact is read.
+    """Taken at each subject's last token, in two contexts: the fact's own, and the others' mean.
 
     Attributes:
         keys: The edited maps' inputs, of shape (facts, layers, contexts, features).
@@ -59,6 +60,7 @@ class Locator:
         model: A name, a folder or a loaded causal language model.
         layers: Those to edit. By default up to seven, spread over the lower half of the model.
         module: The linear map to edit, named within a layer. By default the MLP's last.
+        chat: Whether prompts go through the chat template; by default if there is one.
     """
 
     def __init__(
@@ -69,12 +71,14 @@ class Locator:
         device_map: DeviceMap = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
+        chat: bool | Style | None = None,
     ) -> None:
         self.model, self.tokenizer = load_model(model, tokenizer, device_map=device_map)
-        self._encoder = Encoder(self.model, self.tokenizer)
+        self._encoder = Encoder(self.model, self.tokenizer, style_of(self.tokenizer, chat))
+        self.chat = self._encoder.style.is_chat
         self._network = Network(self.model, module, self._encoder.plain(TRIAL_TEXT))
         self.module = self._network.module
-        self.layers = _choose_layers(layers, len(self._network.blocks))
+        self.layers = _choose_layers(layers, self._network)
         with inference(self.model):
             self._network.check(self.layers)
 
@@ -88,12 +92,14 @@ class Locator:
     ) -> list[NDArray[np.float32]]:
         """Per layer, the mean of k kᵀ over the keys of ordinary text, made positive definite.
 
+        For a chat model, half of the text is set as conversations.
+
         Args:
             text: A plain text file, a table with `text`, or an iterable of strings.
             max_tokens: How much of the text's start to read.
             cache: A folder for the results, True for ~/.cache/stanchion/editing, or False.
         """
-        windows = _moments.windows(self._encoder, text, max_tokens)
+        windows = _moments.as_read(self._encoder, _moments.windows(self._encoder, text, max_tokens))
         folder = _moments.cache_folder(cache)
         with inference(self.model):
             return _moments.second_moments(self._network, self.layers, windows, folder, progress)
@@ -108,11 +114,13 @@ class Locator:
         self, facts: Facts, *, descent: Descent | None = None, progress: bool = False
     ) -> Targets:
         """The shifts of the layers' outputs that, together, give each fact's new answer."""
-        requests, descent = self._requests(facts), checked_descent(descent)
+        requests, limits = self._requests(facts), limits_of(descent, is_chat=self.chat)
         todo = track(requests, "Targets", unit="fact", progress=progress)
         with inference(self.model):
             found = [
-                find_shifts(self._network, self.layers, batch, descent)
+                find_shifts(
+                    self._network, self.layers, batch, limits, CHAT_DECAY if self.chat else DECAY
+                )
                 for batch in passes(todo, Request.size)
             ]
         shifts, states = (torch.cat(part).numpy() for part in zip(*found, strict=True))
@@ -126,15 +134,18 @@ class Locator:
         return requests
 
 
-def spread(first: int, last: int) -> tuple[int, ...]:
+def spread(network: Network, first: int, last: int) -> tuple[int, ...]:
     """As many layers as are worth their memory, from `first` to `last`."""
-    return tuple(sorted({round(k) for k in np.linspace(first, last, _MAX_DEFAULT_LAYERS)}))
+    usable = network.alike(range(first, last + 1))
+    places = np.linspace(0, len(usable) - 1, _MAX_DEFAULT_LAYERS)
+    return tuple(sorted({usable[round(k)] for k in places}))
 
 
-def _choose_layers(layers: int | Sequence[int] | None, depth: int) -> tuple[int, ...]:
+def _choose_layers(layers: int | Sequence[int] | None, network: Network) -> tuple[int, ...]:
+    depth = len(network.blocks)
     if layers is None:
         # A shift in the last layer could reach no later token.
-        return spread(0, max(0, min(depth // 2, depth - 2)))
+        return spread(network, 0, max(0, min(depth // 2, depth - 2)))
     listed = list(layers) if isinstance(layers, Sequence | np.ndarray) else [layers]
     chosen = sorted(check_integer("layers", layer, 0, max(0, depth - 2)) for layer in listed)
     if not chosen or len(set(chosen)) < len(chosen):

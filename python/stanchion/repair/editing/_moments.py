@@ -4,6 +4,7 @@ import hashlib
 import os
 import reprlib
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -29,6 +30,12 @@ MAX_TOKENS = 200_000
 _KIND, _FORMAT_VERSION = "key moment", 1
 _ENOUGH_TOKENS_PER_FEATURE = 10
 _CHARACTERS_AT_ONCE = 2**16
+_TURNS = 7
+_REQUESTS = (
+    *("What is {}?", "Who was {}?", "When did {}?", "Where is {}?", "Which {}?", "How many {}?"),
+    *("What is the name of {}?", "In which year was {}?", "Why did {}?", "who is {}", "{}"),
+    *("Tell me about {}.", "What country is {} in?", "Write a sentence with: {}"),
+)
 _STRIP = 512  # rows of the lower triangle per product, which nearly halves the work
 
 
@@ -48,6 +55,29 @@ def windows_and_rest(
     tokens = tuple(islice(_tokens(encoder, text), max_tokens + held_out))
     split = max(len(tokens) - held_out, min(max_tokens, len(tokens) // 2))
     return _cut(encoder, tokens[:split]), _cut(encoder, tokens[split:])[0]
+
+
+def as_read(encoder: Encoder, windows: list[Tokens]) -> list[Tokens]:
+    """For a chat model, every second piece becomes conversations of about as many tokens."""
+    if encoder.prompter is None:
+        return windows
+    found = windows[1::2]
+    for window in windows[::2]:
+        words, size = iter(encoder.prompter.text(window).split()), 0
+        while size < len(window) and (turns := [*islice(_turns(words), _TURNS)]):
+            found.append(
+                encoder.prompter.prompt(turns[: len(turns) - 1 + len(turns) % 2])[: encoder.limit]
+            )
+            size += len(found[-1])
+    return found
+
+
+def _turns(words: Iterator[str]) -> Iterator[dict[str, str]]:
+    """A few words made into a request, and those that follow as its answer."""
+    while asked := " ".join(islice(words, 6)).strip(".,"):
+        frame = _REQUESTS[zlib.crc32(asked.encode()) % len(_REQUESTS)]
+        yield {"role": "user", "content": frame.format(asked)}
+        yield {"role": "assistant", "content": " ".join(islice(words, 10)) or asked}
 
 
 def _tokens(encoder: Encoder, text: Text) -> Iterator[int]:

@@ -1,9 +1,11 @@
 """The parts of a transformer that editing reads and writes, and passes over only some of them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,11 @@ from stanchion.common.lm.tree import TokenTree, attention_mask
 
 Inputs = dict[str, Any]
 
-_MLP_OUTPUT = re.compile(r"(?!.*att(n|ention))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h)")
+_MLP_OUTPUT = re.compile(
+    r"(?!.*(att(n|ention)|experts\.\d))(.*\.)?(c_proj|down_proj|fc_out|fc2|dense_4h_to_h|w2)"
+)
+# Which experts a token reaches changes with its context, and every token passes through this.
+_ATTENTION_OUTPUT = re.compile(r".*att(n|ention)\.(o_proj|out_proj|dense)")
 
 
 class Network:
@@ -39,6 +45,8 @@ class Network:
         self.width: int = text_config(model).hidden_size
         self.module = self._find_module() if module is None else module
         self._cache_argument = cache_argument(model) or "past_key_values"
+        # Whether the map's output is added to the layer's as it is, or else normalised first.
+        self.is_additive, self.is_normalised = True, False
         self._spelled_gelus = [m for m in model.modules() if type(m) is NewGELUActivation]
 
     def refusal(self, reason: str) -> ValueError:
@@ -62,29 +70,51 @@ class Network:
     def key_size(self, layer: int) -> int:
         return as_matrix(self.site(layer), self.site(layer).weight).shape[1]
 
+    def alike(self, layers: Iterable[int]) -> list[int]:
+        """Those of them that have the map, in its commonest size."""
+        sizes = {}
+        for layer in layers:
+            with suppress(ValueError):
+                sizes[layer] = self.key_size(layer)
+        usual = mode(sizes.values()) if sizes else self.key_size(0)  # which names the fault
+        return [layer for layer, size in sizes.items() if size == usual]
+
     def check(self, layers: Sequence[int]) -> None:
-        """Tries what editing assumes: trees, and that a map's output is added to its layer's."""
-        if not self.runner.longest_in_tree:
-            raise self.refusal(
-                "its layers must all be attention that follows a custom mask and positions, as "
-                "flash attention does once it is loaded with attn_implementation='sdpa'"
-            )
+        """Tries what becomes of the map's output."""
         for layer in layers:
             if self.site(layer).weight.is_meta:
                 raise self.refusal("its weights must be in memory, and device_map offloaded some")
+        if len({*map(self.key_size, layers)}) > 1:
+            raise ValueError(f"layers must have maps of one size, as {self.alike(layers)} do")
 
-        def states() -> Tensor:
+        def states(change: Callable[[Tensor], Tensor]) -> Tensor:
             inputs = {"input_ids": self.tensor([self._trial]), "use_cache": False}
-            return states_of(self.read(inputs, layers[:1])[0][0]).float()
+            with self.site(layers[0]).register_forward_hook(lambda _, __, out: change(out)):
+                return states_of(self.read(inputs, layers[:1])[0][0]).float()
 
-        expected = states()
+        expected, dtype = states(lambda out: out), self.model.dtype
         shift = expected.std() * torch.arange(self.width, device=expected.device).sin()
-        with self.site(layers[0]).register_forward_hook(lambda _, __, out: out + shift.to(out)):
-            if not are_close(states(), expected + shift, self.model.dtype, 1e-3):
-                raise self.refusal(
-                    f"it cannot be edited at {self.module}, whose output it scales or "
-                    "normalises before adding it to the layer's"
-                )
+        shifted = states(lambda out: out + shift.to(out))
+        if torch.equal(shifted, expected):
+            raise self.refusal(f"{self.module} has no effect on its layer")
+        self.is_additive = are_close(shifted, expected + shift, dtype, 1e-3)
+        self.is_normalised = not self.is_additive and are_close(
+            states(lambda out: 2 * out), expected, dtype, 0.02
+        )
+
+    def shifted_at(self, layer: int) -> torch.nn.Module:
+        """Where a change of the map's output shows unaltered. From a block's end, less is run."""
+        found: torch.nn.Module = self.blocks[layer] if self.is_additive else self.site(layer)
+        return found
+
+    def takes_tree(self, lines: Iterable[Sequence[Tokens]]) -> bool:
+        return max(sum(map(len, line)) for line in lines) <= self.runner.longest_in_tree
+
+    def padded(self, rows: Sequence[Tokens]) -> Inputs:
+        """On the right, where a causal model needs no mask."""
+        longest = max(map(len, rows))
+        tokens = [row + row[-1:] * (longest - len(row)) for row in rows]
+        return {"input_ids": self.tensor(tokens), "use_cache": False}
 
     def tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._device)
@@ -107,16 +137,26 @@ class Network:
         }
 
     def read(
-        self, inputs: Inputs, outputs_of: Sequence[int], keys_of: Sequence[int] = ()
+        self,
+        inputs: Inputs,
+        outputs_of: Sequence[int | torch.nn.Module],
+        keys_of: Sequence[int] = (),
     ) -> tuple[list[Any], list[Tensor]]:
-        """Some blocks' outputs, and some layers' keys. No block above the last output runs."""
-        blocks, sites = [self.blocks[k] for k in outputs_of], [*map(self.site, keys_of)]
+        """Some blocks' or modules' outputs, and some layers' keys. Nothing above those runs."""
+        blocks = [self.blocks[each] if isinstance(each, int) else each for each in outputs_of]
+        sites = [*map(self.site, keys_of)]
         keys, outputs, _ = catch(self._run, inputs, entering=sites, leaving=blocks)
         return outputs, [each.flatten(0, -2) for each in keys]
 
     def logits(self, inputs: Inputs, at: Any) -> Tensor:
-        logits: Tensor = self._run(**inputs, logits_to_keep=self.tensor(at)).logits[0]
-        return logits.float()
+        """At these tokens, counted through all rows."""
+        if len(inputs["input_ids"]) == 1:
+            logits: Tensor = self._run(**inputs, logits_to_keep=self.tensor(at)).logits[0]
+            return logits.float()
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, given: states_of(given)[None, at]):
+            picked: Tensor = self._run(**inputs).logits[0]
+        return picked.float()
 
     def resumed_after(self, layer: int, output: Any) -> AbstractContextManager[None]:
         """Passes start from this output of block `layer`, skipping it and the blocks below."""
@@ -130,16 +170,16 @@ class Network:
             return self.model(**inputs)
 
     def _find_module(self) -> str:
-        block = self.blocks[0]
-        found: list[str] = [
-            name for name, _ in block.named_modules() if _MLP_OUTPUT.fullmatch(name)
-        ]
-        if len(found) != 1:
-            raise self.refusal(
-                "no single output map of an MLP was found; "
-                f"module must name one of {', '.join(linear_maps(block))}"
-            )
-        return found[0]
+        """The one that most layers have."""
+        names = [name for block in self.blocks for name in linear_maps(block)]
+        for pattern in (_MLP_OUTPUT, _ATTENTION_OUTPUT):
+            found = Counter(filter(pattern.fullmatch, names)).most_common(1)
+            if found and 2 * found[0][1] >= len(self.blocks):
+                return found[0][0]
+        raise self.refusal(
+            "no output map of an MLP or of attention was found; "
+            f"module must name one of {', '.join(dict.fromkeys(names))}"
+        )
 
 
 @contextmanager
@@ -157,13 +197,14 @@ def _overridden(modules: Iterable[Any], forward: Callable[..., Any]) -> Iterator
 
 
 def states_of(output: Any) -> Tensor:
-    """The (tokens, width) states in a block's output, which some models wrap in a tuple."""
+    """The (tokens, width) states of all rows in an output, which some models wrap in a tuple."""
     states: Tensor = output[0] if isinstance(output, tuple) else output
-    return states[0]
+    return states.flatten(0, -2)
 
 
 def with_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    states = change(states_of(output))[None]
+    *rows, _, width = (output[0] if isinstance(output, tuple) else output).shape
+    states = change(states_of(output)).view(*rows, -1, width)
     return (states, *output[1:]) if isinstance(output, tuple) else states
 
 

@@ -10,7 +10,8 @@ from stanchion.repair.editing._facts import Fact
 from stanchion.repair.editing._locator import Locator
 
 # kᵀC⁻¹k / λ for a typical subject. A lone edit reaches q / (1 + q) of its target in each layer.
-_LEVERAGE = 1.3
+_LEVERAGE, _CHAT_LEVERAGE = 1.3, 3
+_LEVERAGE_ALONE = 6  # where no layer can make up for what those below it missed
 _SUBJECTS = (
     "The Eiffel Tower, Lake Victoria, Mount Kilimanjaro, The Sydney Opera House, Buenos Aires, "
     "The Rosetta Stone, Moby-Dick, The Trans-Siberian Railway, Machu Picchu, Reykjavik, "
@@ -25,7 +26,9 @@ def default_regularization(locator: Locator, moments: Sequence[NDArray[np.float3
     for moment, rows in zip(moments, keys.swapaxes(0, 1), strict=True):
         factor = linalg.cho_factor(moment.astype(np.float64), overwrite_a=True)
         typical.append(np.median((rows.T * linalg.cho_solve(factor, rows.T)).sum(0)))
-    return rounded(float(np.median(typical)) / _LEVERAGE)
+    usual = _CHAT_LEVERAGE if locator.chat else _LEVERAGE
+    leverage = usual if locator._network.is_additive else _LEVERAGE_ALONE
+    return rounded(float(np.median(typical)) / leverage)
 
 
 def rounded(value: float) -> float:

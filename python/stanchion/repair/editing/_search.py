@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def search(
     device_map: DeviceMap = None,
     layer_choices: Sequence[int | Sequence[int]] | None = None,
     module: str | None = None,
+    chat: bool | None = None,
     descent: Descent | None = None,
     sample: int = 32,
     max_drift: float = 0.1,
@@ -75,15 +77,16 @@ def search(
     model, tokenizer = load_model(
         model, tokenizer, device=device, device_map=device_map, dtype=dtype
     )
-    default = Locator(model, tokenizer=tokenizer, module=module)
+    default = Locator(model, tokenizer=tokenizer, module=module, chat=chat)
     default._requests(every)
     locators = [
-        Locator(model, tokenizer=tokenizer, layers=choice, module=module)
+        Locator(model, tokenizer=tokenizer, layers=choice, module=module, chat=chat)
         for choice in (layer_choices or _bands(default))
     ]
     # The editor will read the same start of the text, and find these statistics in the cache.
     budget = check_integer("max_tokens", max_tokens, 2)
     windows, held_out = _moments.windows_and_rest(default._encoder, text, budget, _HELD_OUT_TOKENS)
+    windows = _moments.as_read(default._encoder, windows)
     with inference(model):
         before = log_probabilities(default._network, held_out)
     unseen = [replace(fact, prompt=_UNSEEN_PREFIX + fact.prompt) for fact in chosen]
@@ -97,7 +100,9 @@ def search(
             editor._keep(chosen, found)
             try:
                 editor.add(chosen)
-                scores = evaluate(model, map(_bare, chosen + unseen), tokenizer=tokenizer)
+                scores = evaluate(
+                    model, map(_bare, chosen + unseen), tokenizer=tokenizer, chat=chat
+                )
                 with inference(model):
                     after = log_probabilities(locator._network, held_out)
             finally:
@@ -117,7 +122,8 @@ def search(
 
 def _bands(default: Locator) -> list[tuple[int, ...]]:
     last = max(0, len(default._network.blocks) - 2)
-    bands = [spread(0, last // 3), default.layers, spread(last // 5, last * 4 // 5)]
+    band = partial(spread, default._network)
+    bands = [band(0, last // 3), default.layers, band(last // 5, last * 4 // 5)]
     return list(dict.fromkeys(bands))
 
 

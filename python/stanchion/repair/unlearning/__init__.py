@@ -11,16 +11,16 @@ from stanchion.repair.unlearning._evaluation import (  # noqa: E402
     score_classifier,
     truth_ratios,
 )
-from stanchion.repair.unlearning._loops import (  # noqa: E402
-    History,
-    unlearn_classifier,
-    unlearn_language_model,
-)
+from stanchion.repair.unlearning._folder import Reply, Report, unlearn_files  # noqa: E402
+from stanchion.repair.unlearning._language import unlearn_language_model  # noqa: E402
+from stanchion.repair.unlearning._loops import History, unlearn_classifier  # noqa: E402
 from stanchion.repair.unlearning._step import Step, Unlearner  # noqa: E402
 
 __all__ = [
     "ForgetQuality",
     "History",
+    "Reply",
+    "Report",
     "Scores",
     "Step",
     "Unlearner",
@@ -28,5 +28,6 @@ __all__ = [
     "score_classifier",
     "truth_ratios",
     "unlearn_classifier",
+    "unlearn_files",
     "unlearn_language_model",
 ]

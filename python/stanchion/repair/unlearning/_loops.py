@@ -2,21 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stanchion._options import check_integer
-from stanchion.common.disjoint import require_disjoint
-from stanchion.common.lm.loading import Model, Tokenizer, load_model, without_dropout
-from stanchion.common.lm.losses import Dialogues
-from stanchion.common.lm.messages import Prompt
+from stanchion.common.lm.loading import without_dropout
 from stanchion.common.progress import track
 from stanchion.common.training import seeded, shuffled_batches
 from stanchion.repair.unlearning._datasets import Collate, Data, Rows, require_apart
@@ -26,7 +22,7 @@ from stanchion.repair.unlearning._step import Step, Unlearner
 @dataclass(frozen=True)
 class History:
     steps: list[Step]
-    forget_loss: float  # of the whole forget set, at the end
+    forget_loss: float  # at the end
     stop_loss: float
 
 
@@ -84,7 +80,7 @@ def unlearn_classifier(
         found = gone.measured()[0]
         return float(found.min() if unseen is None else found.mean())
 
-    optimizer = optimizer or _adam(model, 1e-3)
+    optimizer = optimizer or adam(model, 1e-3)
     sets = _Set(len(gone), losses), _Set(len(kept), kept.losses)
     return _unlearn(
         model,
@@ -101,60 +97,7 @@ def unlearn_classifier(
     )
 
 
-def unlearn_language_model(
-    model: Model,
-    forget: Iterable[tuple[Prompt, str]],
-    retain: Iterable[tuple[Prompt, str]],
-    *,
-    unseen: Iterable[tuple[Prompt, str]],
-    optimizer: torch.optim.Optimizer | None = None,
-    growth: float = 0.1,
-    passes: int = 3,
-    batch_size: int = 4,
-    max_steps: int = 1000,
-    tokenizer: str | Path | Tokenizer | None = None,
-    seed: int = 0,
-    progress: bool = False,
-) -> History:
-    """As `unlearn_classifier`, for a loaded causal model and pairs of a prompt and its answer.
-
-    The loss is on the answers' tokens. The default optimiser is AdamW at 1e-5, on the parameters
-    that require gradients, so a peft model changes only its adapter.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be loaded, since it is changed in place; got {model!r}")
-    dialogues = Dialogues(*load_model(model, tokenizer))
-    gone, kept = dialogues.examples("forget", forget), dialogues.examples("retain", retain)
-    new = dialogues.examples("unseen", unseen)
-    require_disjoint({"forget": gone, "retain": kept, "unseen": new})
-    stop = float(dialogues.measured_losses(new).mean())
-    if not math.isfinite(stop):
-        raise FloatingPointError("the model's losses on unseen must be finite")
-    sets = (
-        _Set(len(gone), lambda rows: dialogues.losses([gone[k] for k in rows])),
-        _Set(len(kept), lambda rows: dialogues.losses([kept[k] for k in rows])),
-    )
-
-    def measure() -> float:
-        return float(dialogues.measured_losses(gone).mean())
-
-    optimizer = optimizer or _adam(model, 1e-5)
-    return _unlearn(
-        model,
-        optimizer,
-        *sets,
-        measure,
-        stop,
-        growth,
-        passes,
-        batch_size,
-        max_steps,
-        seed,
-        progress,
-    )
-
-
-def _adam(model: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
+def adam(model: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True)
 
 
@@ -186,7 +129,7 @@ def _unlearn(
         left = math.log(max(stop, 1e-30) / max(loss, 1e-30)) / math.log1p(growth)
         return max(1, int(min(longest, left / 2))) if math.isfinite(loss) else 1
 
-    with _undone_on_error(optimizer), without_dropout(model), seeded(seed):
+    with undone_on_error(optimizer), without_dropout(model), seeded(seed):
         due = wait(loss := measure())
         for number in track(numbers, "Unlearning", total=max_steps, unit="step", progress=progress):
             if loss >= stop:
@@ -211,7 +154,7 @@ def _mean(data: _Set, rows: list[int]) -> Tensor:
 
 
 @contextmanager
-def _undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+def undone_on_error(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     copies = [parameter.detach().to("cpu", copy=True) for parameter in trained]
     states = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
