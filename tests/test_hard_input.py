@@ -205,10 +205,11 @@ def test_scored_rows_as_users_save_them_are_judged_alike_or_refused(stanchion, t
 
     clean = apply(lines())
     assert clean == apply("\ufeff\n" + lines().replace("\n", "\r\n\r\n"))
+    _, from_csv = apply(written([[*rows[0]], [*rows[0].values()]]), "rows.csv")
+    assert json.loads(from_csv)["p_wrong"] == json.loads(clean[1].splitlines()[0])["p_wrong"]
     printed, _ = apply(lines(question=MARKUP))
     assert ("[red]" in printed, "\x1b" in printed) == (True, False)
     for refused in [
-        apply(written([[*rows[0]], [*rows[0].values()]]), "rows.csv"),
         apply(lines().replace("detect_error", "DETECT_ERROR")),
         apply(lines().replace('"words"', '"Words"')),
         apply(lines(avg_wd="12,5")),

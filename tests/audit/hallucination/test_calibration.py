@@ -102,7 +102,7 @@ def test_detector_applies_a_calibration_and_refuses_a_foreign_one(tiny_folder):
     assert detector.score("99?", samples=["a"] * 3, response="").flagged
     with pytest.raises(ValueError, match="rows of 3 non-empty samples, and this one has 20"):
         detector.score("99?", samples=["a"] * 20)
-    with pytest.raises(ValueError, match="from the input, and these are from the model"):
+    with pytest.raises(ValueError, match="input, and this row has samples from the model"):
         detector.score("99?")
     with pytest.raises(ValueError, match="was fitted with layer=2, not 1"):
         Detector(tiny_folder, fast=True, calibration=calibration, layer=1)
