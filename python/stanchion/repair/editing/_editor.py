@@ -38,6 +38,7 @@ from stanchion.repair.editing._wordings import PREFIX
 
 # The share of the lower layers' miss that a layer makes up for.
 _CARRY = 0.5
+_FEW_IN_A_CHAT = 32
 
 
 class Editor:
@@ -299,6 +300,13 @@ class Editor:
     ) -> None:
         if not added and not removed:
             return
+        count = len(self._ledger.entries)
+        if self.chat and count <= _FEW_IN_A_CHAT < count + len(added) - len(removed):
+            warnings.warn(
+                f"over {_FEW_IN_A_CHAT} edits can damage a chat model, as 200 did a small one; "
+                "check its replies to other questions",
+                stacklevel=3,
+            )
         self._prepare(list(added))
         with self._transaction():
             if removed:
