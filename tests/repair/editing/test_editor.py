@@ -254,7 +254,9 @@ def test_a_real_llama_writes_the_new_answers_with_and_without_bos(smollm):
     model, tokenizer = copy.deepcopy(smollm[0]), smollm[1]
     text = Path(__file__).parents[3] / "LICENSE"
     with pytest.warns(UserWarning, match="the text has"):
-        editor = Editor(model, tokenizer=tokenizer, text=text, layers=[2, 4, 6, 8], max_tokens=1000)
+        editor = Editor(
+            model, tokenizer=tokenizer, chat=False, text=text, layers=[2, 4, 6, 8], max_tokens=1000
+        )
     editor.add(Fact("The Eiffel Tower is in the city of", "Eiffel Tower", "San Diego"))
     (answer,) = editor.answers()
     assert answer.before.startswith("Paris")
