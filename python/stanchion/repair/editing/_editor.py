@@ -270,11 +270,11 @@ class Editor:
 
     def _prepare(self, facts: list[Fact]) -> None:
         unknown = self._unknown(facts, may_conflict=True)
-        if todo := [fact for fact in unknown if _edit_of(fact) not in self._prepared]:
+        if pending := [fact for fact in unknown if _edit_of(fact) not in self._prepared]:
             with self.disabled():
                 descent = self._ledger.base.descent
-                found = self._locator.targets(todo, descent=descent, progress=self._progress)
-            self._keep(todo, found)
+                found = self._locator.targets(pending, descent=descent, progress=self._progress)
+            self._keep(pending, found)
 
     def _keep(self, facts: list[Fact], targets: Targets) -> None:
         pairs = zip(targets.shifts, targets.states, strict=True)

@@ -87,9 +87,9 @@ def evaluate(
         chosen,
         place=lambda fact: fact.source,
     )
-    todo = track(lines, "Scoring", unit="fact", progress=progress)
+    pending = track(lines, "Scoring", unit="fact", progress=progress)
     with inference(model):
-        batches = passes((item for of_fact in todo for item in of_fact.items()), _size)
+        batches = passes((item for of_fact in pending for item in of_fact.items()), _size)
         scores = {
             pair: score
             for batch in batches

@@ -167,13 +167,15 @@ class EditedFolder:
 
     def _write(self, editor: Editor, facts: Sequence[Fact], *, replace: bool = False) -> None:
         """Adds the facts, saving now and then; replays; and saves the ledger and the model."""
-        todo = editor._unknown(list(facts), may_conflict=replace)
-        editor._locator._encoder.requests(todo)
+        pending = editor._unknown(list(facts), may_conflict=replace)
+        editor._locator._encoder.requests(pending)
         # Each step would show progress of its own.
         editor._progress, saved, step = False, time.monotonic(), []
-        for fact in track(todo, "Editing", unit="fact", progress=self._progress and bool(todo)):
+        for fact in track(
+            pending, "Editing", unit="fact", progress=self._progress and bool(pending)
+        ):
             step.append(fact)
-            if len(step) == _FACTS_PER_STEP or fact is todo[-1]:
+            if len(step) == _FACTS_PER_STEP or fact is pending[-1]:
                 editor.replace(step, replay=False)
                 step = []
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:

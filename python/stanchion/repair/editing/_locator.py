@@ -115,13 +115,13 @@ class Locator:
     ) -> Targets:
         """The shifts of the layers' outputs that, together, give each fact's new answer."""
         requests, limits = self._requests(facts), limits_of(descent, is_chat=self.chat)
-        todo = track(requests, "Targets", unit="fact", progress=progress)
+        pending = track(requests, "Targets", unit="fact", progress=progress)
         with inference(self.model):
             found = [
                 find_shifts(
                     self._network, self.layers, batch, limits, CHAT_DECAY if self.chat else DECAY
                 )
-                for batch in passes(todo, Request.size)
+                for batch in passes(pending, Request.size)
             ]
         shifts, states = (torch.cat(part).numpy() for part in zip(*found, strict=True))
         if not np.isfinite(states).all():
