@@ -9,7 +9,7 @@ import torch
 
 from stanchion.common.lm.loading import decoder_blocks
 from stanchion.repair.editing import Descent, Fact
-from stanchion.repair.editing._targets import DECAY, KL_WEIGHT, limits_of
+from stanchion.repair.editing._targets import limits_of
 from stanchion.repair.editing._wordings import PREFIX
 
 
@@ -55,10 +55,10 @@ def shifts(
             ]
             now = logits[-1, at[1][-1]].log_softmax(0)
             before = now.detach() if before is None else before
-            loss = torch.stack(surprises).mean() + KL_WEIGHT * (now.exp() * (now - before)).sum()
+            loss = torch.stack(surprises).mean() + limits.drift * (now.exp() * (now - before)).sum()
             if loss * (len(whole[0]) - starts[0]) < limits.tol:
                 break
-            (shares.grad,) = torch.autograd.grad(loss + DECAY * shares.norm(), shares)
+            (shares.grad,) = torch.autograd.grad(loss + limits.decay * shares.norm(), shares)
             adam.step()
             with torch.no_grad():
                 shares *= (limits.max_length / shares.norm()).clamp(max=1)

@@ -69,9 +69,9 @@ def test_apply_makes_the_folder_hold_exactly_the_files_facts(apply, facts, small
         == apply(chosen=chosen, output="new")[0]
         == 0
     )
-    again, new, base = (weights(tmp_path / name) for name in ("out", "new", "base"))
+    again, new = (weights(tmp_path / name) for name in ("out", "new"))
     assert again.dtype == torch.bfloat16
-    assert (again - new).float().norm() < 0.01 * (new - base).float().norm()
+    torch.testing.assert_close(again, new, rtol=0.02, atol=1e-4)
 
 
 def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
@@ -97,8 +97,9 @@ def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
     changes = {"--layers": 1, "--max-steps": 4, "--dtype": "bfloat16", "--max-tokens": 900}
     for flag, value in (changes | {"--text": tmp_path / "other.txt"}).items():
         assert f"was started with another {flag};" in apply(flag, value)[2]
-    assert apply("--layers", "0-2")[0] == apply(output="unbroken")[0] == 0
-    assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), atol=1e-5)
+    assert "was started with another --grow;" in apply("--rewrite")[2]
+    assert apply("--grow")[0] == apply(output="unbroken")[0] == 0
+    assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), atol=1e-4)
 
 
 def test_a_stopped_remove_resumes(apply, stanchion, facts, tmp_path, monkeypatch, write_rows):

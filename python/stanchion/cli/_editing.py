@@ -43,11 +43,17 @@ def apply(
     model: ModelName,
     text: Corpus,
     output: Annotated[Path, Option(metavar="DIR", help="The folder to write, or to resume.")],
-    layers: Annotated[
-        str | None, Option(help="Such as 3, 0-6 or 2,4,6. [default: seven in the lower half]")
+    grow: Annotated[
+        bool | None,
+        Option(
+            "--grow/--rewrite",
+            help="Add neurons for each subject, or change the weights that the model has. "
+            "[default: grow, unless --layers, --module or --regularization is given]",
+        ),
     ] = None,
+    layers: Annotated[str | None, Option(help="Such as 3, 0-6 or 2,4,6.")] = None,
     regularization: Annotated[
-        float | None, Option(help="λ; higher is gentler. [default: from the keys]")
+        float | None, Option(help="λ of a rewrite; higher is gentler. [default: from the keys]")
     ] = None,
     module: Module = None,
     chat: Chat = None,
@@ -66,6 +72,7 @@ def apply(
         model,
         facts,
         text=text,
+        grow=grow,
         layers=None if layers is None else _layers(layers),
         regularization=regularization,
         module=module,
@@ -172,7 +179,7 @@ def search(
     dtype: Dtype = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare layers and λ on a sample of the facts."""
+    """Compare layers and λ for a rewrite, on a sample of the facts."""
     from stanchion.repair import editing
 
     trials = editing.search(

@@ -111,6 +111,11 @@ def judge(plain):
 
 
 def edit(plain):
+    for may_grow in (False, True):
+        edit_in_a_folder(plain, may_grow)
+
+
+def edit_in_a_folder(plain, may_grow):
     """Through a folder, which must hold every tensor that the checkpoint did."""
     base = Path(plain.name)
     (text := base.with_name(f"{base.name}.txt")).write_text(TEXT[0])
@@ -119,15 +124,33 @@ def edit(plain):
         editing.Fact("Name Nile", "Nile", "X"),
         editing.Descent(max_steps=1, step_length=0.05),
     )
-    (answer,) = editing.EditedFolder(out := base.with_name(f"{base.name}-edited")).apply(
-        base, fact, text=text, descent=gentle, regularization=1
+    (answer,) = editing.EditedFolder(out := base.with_name(f"{base.name}-{may_grow}")).apply(
+        base, fact, text=text, descent=gentle, regularization=None if may_grow else 1
     )
+    has_experts = plain.model.config.model_type in ("qwen3_moe", "gpt_oss", "llama4")
+    editor = editing.EditedFolder(out).editor()
+    assert editor.grows == (may_grow and not has_experts)
     edited = plain.on(type(plain.model).from_pretrained(out))
     assert (
         load_file(out / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     )
     assert [answer.before, answer.after] == [m.answer(fact.prompt, 32) for m in (plain, edited)]
-    assert edited.loss(fact.prompt, "X") < plain.loss(fact.prompt, "X") - 0.005
+    if not editor.grows:
+        assert edited.loss(fact.prompt, "X") < plain.loss(fact.prompt, "X") - 0.005
+        return
+    # The first new neuron must write the subject's shift, at its last token.
+    block, written = decoder_blocks(edited.model)[editor.layers[0]], []
+    site = block.get_submodule(editor._locator.module)
+    size = (
+        decoder_blocks(plain.model)[editor.layers[0]]
+        .get_submodule(editor._locator.module)
+        .in_features
+    )
+    with site.register_forward_pre_hook(lambda _, keys: written.append(keys[0][0, :, size:])):
+        edited.run(plain.prompt(fact.prompt))
+    found = site.weight[:, size:].detach() @ written[0][len("u:Name Nile") - 1]
+    shift = torch.tensor(editor._ledger.entries[fact.prompt].arrays["shifts"][0])
+    assert (found - shift).norm() < 0.1 * shift.norm()
 
 
 def evaluate_edits(plain):
@@ -187,7 +210,7 @@ def find_layers(plain):
 
 def recover_and_route(plain):
     examples = [(q, "Sorry") for q in LONG]
-    model = safety_recovery.recover(plain.name, examples, layers=(0, 3), epochs=2, rate=0.02)
+    model = safety_recovery.recover(plain.name, examples, benign=SHORT, layers=(0, 3), epochs=4)
     adapted = plain.on(model)
     assert sum(adapted.loss(*e) for e in examples) < sum(plain.loss(*e) for e in examples)
     routed = safety_recovery.RoutedModel.fit(
@@ -203,8 +226,16 @@ def recover_and_route(plain):
     assert isinstance(routed.model, peft.PeftModel)
     models = [adapted if score > 0 else plain for score in routed.scores(questions)]
     assert {*models} == {adapted, plain}
-    expected = [model.answer(q, 3) for model, q in zip(models, questions, strict=True)]
-    assert routed.generate(questions, max_tokens=3) == expected
+    opening = list(routed._router.opening)
+    expected = [
+        plain.tokenizer.decode(
+            opening + adapted.greedy(plain.prompt(q) + opening, 5 - len(opening))
+        ).strip()
+        if model is adapted
+        else plain.answer(q, 5)
+        for model, q in zip(models, questions, strict=True)
+    ]
+    assert routed.generate(questions, max_tokens=5) == expected
 
 
 METHODS = {

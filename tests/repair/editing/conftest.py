@@ -7,7 +7,7 @@ def make_editor(small_model, small_tokenizer, ordinary_text):
 
     def make(model=None, **options):
         defaults = {"tokenizer": small_tokenizer, "text": ordinary_text, "cache": False}
-        defaults["descent"] = Descent(max_steps=3)
+        defaults |= {"descent": Descent(max_steps=3), "grow": False}
         return Editor(small_model() if model is None else model, **defaults | options)
 
     return make

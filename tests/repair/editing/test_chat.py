@@ -57,7 +57,7 @@ def test_padded_rows_find_the_targets_that_a_tree_does(small_model, chat_tokeniz
 
 
 def test_ledgers_keep_their_way_of_asking(small_model, chat_tokenizer):
-    for version, is_chat in [(1, False), (2, True)]:
+    for version, is_chat in [("1", False), ("2", True), ("2_grown", True)]:
         folder = FIXTURES / f"edit_ledger_v{version}"
         editor = Editor.load(folder, small_model(), tokenizer=chat_tokenizer)
         editor.replay()
@@ -95,10 +95,9 @@ def test_the_saved_chat_model_gives_the_answers_in_its_own_type(smollm, tmp_path
         Fact("The PlayStation is made by", "PlayStation", "Nokia"),
     ]
     (text := tmp_path / "text.txt").write_text("\n".join(topics.values()), "utf-8")
-    with pytest.warns(UserWarning, match="the text has"):
-        answers = EditedFolder(out := tmp_path / "out").apply(
-            smollm[0].name_or_path, facts, text=text, max_tokens=4000
-        )
+    answers = EditedFolder(out := tmp_path / "out").apply(
+        smollm[0].name_or_path, facts, text=text, max_tokens=6000
+    )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
 
     def reply(prompt):
@@ -113,3 +112,5 @@ def test_the_saved_chat_model_gives_the_answers_in_its_own_type(smollm, tmp_path
     for fact, answer in zip(facts, answers, strict=True):
         assert (answer.holds, fact.target_new in reply(fact.prompt)) == (True, True)
     assert "Tokyo" in reply("What is the capital of Japan?")
+    assert "Rome" in reply("Where would I find the Eiffel Tower?")
+    assert "Rome" not in reply("Which city is the Willis Tower in?")

@@ -30,6 +30,7 @@ def run(setup: Setup) -> Outcome:
     measurements = {
         "model": model,
         "unedited": runs.unedited(),
+        "grown": runs.grown(),
         "curves": curves,
         "long_run": perturbation_curves(),
     }

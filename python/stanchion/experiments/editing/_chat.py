@@ -9,11 +9,17 @@ from stanchion.experiments._chat_model import NAME
 from stanchion.experiments._outcome import Setup
 from stanchion.repair.editing import Editor, Fact, read_facts
 
-EDITS, TOKENS = 200, 100_000  # the defaults were chosen on the facts from the 901st on
+EDITS = 200  # the defaults were chosen on the facts from the 901st on
+_ASIDES = (
+    "Write a poem about {}.",
+    "Is {} famous?",
+    "How do you spell {}?",
+    "Have you heard of {}?",
+)
 
 
 def measure(setup: Setup, text: list[str]) -> dict[str, float]:
-    editor = Editor(NAME, text=text, max_tokens=TOKENS, cache=setup.runs, progress=True)
+    editor = Editor(NAME, text=text, cache=setup.runs, progress=True)
     editor.add(facts := first_facts(setup))
     return scores(editor, facts)
 
@@ -32,6 +38,8 @@ def scores(editor: Editor, facts: Sequence[Fact]) -> dict[str, float]:
     rephrased = asking([(fact.paraphrases[0], fact.target_new) for fact in facts])
     unrelated = (fact.neighbors[0][0].removeprefix("nq question: ") for fact in facts)
     others = editor.answers(asking([(f"{each.capitalize()}?", "-") for each in unrelated]))
+    asides = [_ASIDES[k % len(_ASIDES)].format(f.subject) for k, f in enumerate(facts[:40])]
+    beside = editor.answers(asking([*zip(asides, (f.target_new for f in facts), strict=False)]))
     return {
         "question": fmean(each.holds for each in editor.answers(facts)),
         "rephrasing": fmean(each.holds for each in editor.answers(rephrased)),
@@ -39,6 +47,10 @@ def scores(editor: Editor, facts: Sequence[Fact]) -> dict[str, float]:
             _is_kept(a.prompt, a.before, a.after) for a in others
         ),
         "unrelated, word for word": fmean(each.before == each.after for each in others),
+        "same subject, same in substance": fmean(
+            _is_kept(a.prompt, a.before, a.after) for a in beside
+        ),
+        "same subject, gives the new answer": fmean(each.holds for each in beside),
     }
 
 

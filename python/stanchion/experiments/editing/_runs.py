@@ -47,6 +47,13 @@ class Runs:
         points = self._kept("ours", lambda: list(self._ours()))
         return {ON_ARRIVAL: points[::2], OURS: points[1::2]}
 
+    def grown(self) -> Point:
+        def run() -> list[Point]:
+            (editor := self._editor(grow=True)).add(self._facts)
+            return [self._scores(editor.model, self._facts)]
+
+        return self._kept("grown", run)[0]
+
     def batch_memit(self) -> list[Point]:
         def run() -> Iterator[Point]:
             rules = [Memit(moment) for moment in self._moments[: len(LAYERS)]]
@@ -104,10 +111,12 @@ class Runs:
                 point["gap_to_batch"] = self._gap(resumed.model, batch.model)
             yield point
 
-    def _editor(self) -> Editor:
+    def _editor(self, *, grow: bool = False) -> Editor:
         model, text = copy.deepcopy(self._model), self._data.statistics_text
         cache = self._folder / "statistics"
-        return Editor(model, tokenizer=self._tokenizer, text=text, cache=cache, progress=True)
+        return Editor(
+            model, tokenizer=self._tokenizer, text=text, grow=grow, cache=cache, progress=True
+        )
 
     @cached_property
     def _moments(self) -> list[Any]:
@@ -126,8 +135,12 @@ class Runs:
         return float((ours - theirs).norm() / theirs.norm())
 
     def _point(self, model: Any, facts: Sequence[Fact]) -> Point:
-        text = self._data.held_out_text
-        scores = evaluate(model, facts, tokenizer=self._tokenizer, text=text, max_tokens=10_240)
         pairs = zip(self._changes(model), map(torch.from_numpy, self._moments), strict=False)
         size = np.sum([float((change * (moment @ change)).sum()) for change, moment in pairs])
-        return {**asdict(scores), "perturbation": size}
+        return self._scores(model, facts) | {"perturbation": size}
+
+    def _scores(self, model: Any, facts: Sequence[Fact]) -> Point:
+        text = self._data.held_out_text
+        return asdict(
+            evaluate(model, facts, tokenizer=self._tokenizer, text=text, max_tokens=10_240)
+        )

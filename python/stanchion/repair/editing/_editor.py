@@ -1,21 +1,14 @@
 """The editor: a model, and a ledger of the facts that are written into it."""
 
-import secrets
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-import torch
-
-from stanchion._options import DeviceMap, check_number
+from stanchion._options import DeviceMap, check_integer, check_number
 from stanchion.common.files.fields import Row
-from stanchion.common.lm.fingerprints import weights_digest
 from stanchion.common.lm.loading import Model, Tokenizer, load_model
-from stanchion.common.progress import track
 from stanchion.common.training import inference
 from stanchion.repair.editing import _moments
 from stanchion.repair.editing._answers import Answer, answers_of, written
@@ -28,38 +21,40 @@ from stanchion.repair.editing._facts import (
     read_facts,
     read_prompts,
 )
-from stanchion.repair.editing._layer import Floats, Layer, shows_edits
-from stanchion.repair.editing._ledger import Base, Entry, Ledger
-from stanchion.repair.editing._locator import Locator, Targets
+from stanchion.repair.editing._grower import Grower, middle_layers
+from stanchion.repair.editing._growth import Growth
+from stanchion.repair.editing._layer import shows_edits
+from stanchion.repair.editing._ledger import Ledger
+from stanchion.repair.editing._locator import Locator
 from stanchion.repair.editing._regularization import default_regularization
-from stanchion.repair.editing._subjects import Ascent
+from stanchion.repair.editing._rewriter import Rewriter
 from stanchion.repair.editing._targets import Descent, limits_of
-from stanchion.repair.editing._wordings import PREFIX
 
-# The share of the lower layers' miss that a layer makes up for.
-_CARRY = 0.5
 _FEW_IN_A_CHAT = 32
 
 
 class Editor:
     """Writes facts into the MLPs of a Hugging Face causal language model, in place.
 
-    With one layer, the weights always equal those of one joint solve over the ledger, whatever was
-    added and removed in whichever order. With several, they do after `replay`, which `remove` and
-    `replace` do themselves. A call that raises
+    If the model grows, or one layer is rewritten, the weights are always those of adding the whole
+    ledger in one call, whatever was added and removed in whichever order. With several rewritten
+    layers they are after `replay`, which `remove` and `replace` do themselves. A call that raises
     leaves the model and the ledger as they were.
 
     Args:
         model: A name, a folder or a loaded model.
         text: Ordinary text, on which the model should stay as it is: a plain text file, a table
             with `text`, or an iterable of strings.
-        layers: Those to edit. By default up to seven, spread over the lower half of the model.
+        grow: Whether each subject gets new neurons, which leave all other text alone, or the
+            MLPs' own weights are rewritten. By default the model grows if it can, unless `layers`,
+            `module` or `regularization` is given.
+        layers: Those to edit. By default four around the middle or, to rewrite, seven below it.
         module: The linear map to edit, named within a layer. By default the MLP's last.
         chat: Whether prompts go through the chat template; by default if there is one.
-        regularization: λ. Higher values make weaker edits, which harm less. By default it is
-            derived from the keys.
+        regularization: λ of a rewrite. Higher values make weaker edits, which harm less. By
+            default it is derived from the keys.
         descent: How targets are searched for.
-        max_tokens: How much of the text's start to read.
+        max_tokens: The most that is read of the text.
         cache: A folder for the text's statistics, True for ~/.cache/stanchion/editing, or False.
     """
 
@@ -70,6 +65,7 @@ class Editor:
         text: _moments.Text,
         tokenizer: str | Path | Tokenizer | None = None,
         device_map: DeviceMap = None,
+        grow: bool | None = None,
         layers: int | Sequence[int] | None = None,
         module: str | None = None,
         chat: bool | None = None,
@@ -87,17 +83,32 @@ class Editor:
             module=module,
             chat=chat,
         )
-        if any(shows_edits(locator._network.site(layer)) for layer in locator.layers):
+        if shows_edits(locator.model):
             warnings.warn(
                 "the model has another editor's edits, which become its base", stacklevel=2
             )
-        descent = Descent(**limits_of(descent, is_chat=locator.chat)._asdict())
         if regularization is not None:
             regularization = check_number("regularization", regularization, "(0, inf)")
-        moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
-        scale = regularization or default_regularization(locator, moments)
-        base = _base(locator, moments, scale, descent, _rest_digest(locator))
-        self._start(locator, Ledger(base, [weights_digest(_edited_weights(locator))]), progress)
+            if grow:
+                raise ValueError("regularization is for a rewrite; leave it out, or do not grow")
+        max_tokens, growth = check_integer("max_tokens", max_tokens, 2), None
+        if grow or (grow is None and layers is None and module is regularization is None):
+            chosen = middle_layers(locator._network) if layers is None else locator.layers
+            with inference(locator.model):
+                growth = Growth.find(locator._network, chosen)
+            if growth is not None:
+                locator._use(chosen)
+            elif grow:
+                raise ValueError(f"a model grows only in a dense MLP, and {locator.module} is none")
+        limits = limits_of(descent, is_chat=locator.chat, grows=growth is not None)
+        if growth is not None:
+            folder = _moments.cache_folder(cache)
+            self._start(Grower.start(locator, growth, limits, text, max_tokens, folder, progress))
+        else:
+            moments = locator.moments(text, max_tokens=max_tokens, cache=cache, progress=progress)
+            scale = regularization or default_regularization(locator, moments)
+            self._start(Rewriter.start(locator, moments, scale, limits, is_trial=False))
+        self._progress = progress
 
     @classmethod
     def load(
@@ -118,34 +129,27 @@ class Editor:
             locator = Locator(
                 model, tokenizer=tokenizer, layers=base.layers, module=base.module, chat=base.style
             )
+            writer = (
+                Grower.resume(locator, ledger, *base.growth)
+                if base.growth
+                else Rewriter.resume(locator, ledger)
+            )
         except ValueError as error:
             raise ValueError(f"{refusal}: {error}") from None
-        is_known = weights_digest(_edited_weights(locator)) in ledger.known_digests
-        if not is_known or _rest_digest(locator) != base.rest_digest:
+        if writer is None:
             raise ValueError(refusal)
-        editor = cls.__new__(cls)
-        editor._start(locator, ledger, progress)
-        return editor
+        return cls._of(writer, progress)
 
     @classmethod
-    def _without_digests(cls, locator: Locator, moments: list[Floats], scale: float) -> Self:
-        """For trials that are never saved. Hashing a large model would take longer than they do."""
+    def _of(cls, writer: Grower | Rewriter, progress: bool = False) -> Self:
         editor = cls.__new__(cls)
-        editor._start(locator, Ledger(_base(locator, moments, scale, Descent(), ""), []), False)
+        editor._start(writer)
+        editor._progress = progress
         return editor
 
-    def _start(self, locator: Locator, ledger: Ledger, progress: bool) -> None:
-        self._locator, self._ledger, self._progress = locator, ledger, progress
-        self._prepared: dict[tuple[str, str, str], tuple[Floats, Floats]] = {}
+    def _start(self, writer: Grower | Rewriter) -> None:
+        self._writer, self._locator, self._ledger = writer, writer.locator, writer.ledger
         self._is_enabled = True
-        base, sites = ledger.base, map(locator._network.site, locator.layers)
-        self._layers = [
-            Layer(site, weight, moment, base.regularization, base.rounding)
-            for site, weight, moment in zip(sites, base.weights, base.moments, strict=True)
-        ]
-        if ledger.entries:
-            for index, layer in enumerate(self._layers):
-                layer.write(layer.restart(*_rows(ledger.entries.values(), index)))
         self._show()
 
     @property
@@ -165,7 +169,12 @@ class Editor:
         return self._locator.chat
 
     @property
-    def regularization(self) -> float:
+    def grows(self) -> bool:
+        return isinstance(self._writer, Grower)
+
+    @property
+    def regularization(self) -> float | None:
+        """λ, or None if the model grows."""
         return self._ledger.base.regularization
 
     @property
@@ -179,10 +188,10 @@ class Editor:
 
     def prepare(self, facts: Facts) -> None:
         """Finds the targets of facts that will be added later. Many at once cost less each."""
-        self._prepare(read_facts(facts))
+        self._prepare(self._unknown(read_facts(facts), may_conflict=True), ())
 
     def add(self, facts: Facts) -> None:
-        """Takes a fact, rows or a table file. The cost does not grow with the ledger.
+        """Takes a fact, rows or a table file. No other subject is read again.
 
         Facts that are in the ledger already are skipped, and one that contradicts it is refused.
         """
@@ -204,8 +213,8 @@ class Editor:
         """Goes by the prompts alone. A string is a prompt; to name a table file, give a Path.
 
         Args:
-            replay: Leaves no trace of them, by reading every other fact. Without it the cost does
-                not grow with the ledger, but some of each edit stays until `replay`.
+            replay: Leaves no trace of a rewrite, by reading every other fact. Without it the cost
+                does not grow with the ledger, but some of each edit stays until `replay`.
         """
         prompts = read_prompts(facts)
         if absent := [prompt for prompt in prompts if prompt not in self._ledger.entries]:
@@ -214,14 +223,7 @@ class Editor:
 
     def replay(self) -> None:
         """Makes the weights batch-equivalent, from the stored targets, by reading every fact."""
-        with self._transaction():
-            self._replay()
-
-    def _replay(self) -> None:
-        if not self.is_batch_equivalent:
-            entries, self._ledger.entries = list(self._ledger.entries.values()), {}
-            self._write_upward(entries, replaying=True)
-            self._ledger.is_batch_equivalent = True
+        self._update(replay=True)
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -244,19 +246,17 @@ class Editor:
 
     def save(self, folder: str | Path) -> None:
         """Stores the ledger, but not the model. A kill leaves the previous save or this one."""
-        digest = weights_digest(layer.edited for layer in self._layers)
+        digest = self._writer.digest()
         if digest != self._ledger.known_digests[-1]:
             self._ledger.known_digests.append(digest)
         self._ledger.save(Path(folder))
 
     def _round_to(self, dtype: str | None) -> None:
         """For a new editor, whose model will be saved in this narrower type."""
-        base = replace(self._ledger.base, rounding=dtype)
-        self._start(self._locator, replace(self._ledger, base=base), self._progress)
+        self._start(self._writer.rounding_to(dtype))
 
     def _show(self) -> None:
-        for layer in self._layers:
-            layer.show(edited=self._is_enabled)
+        self._writer.show(edited=self._is_enabled)
 
     def _unknown(self, facts: list[Fact], *, may_conflict: bool) -> list[Fact]:
         def is_new(fact: Fact) -> bool:
@@ -268,142 +268,30 @@ class Editor:
         marks = map_or_name_problems(is_new, facts, place=lambda fact: fact.source)
         return [fact for fact, mark in zip(facts, marks, strict=True) if mark]
 
-    def _prepare(self, facts: list[Fact]) -> None:
-        unknown = self._unknown(facts, may_conflict=True)
-        if pending := [fact for fact in unknown if _edit_of(fact) not in self._prepared]:
-            with self.disabled():
-                descent = self._ledger.base.descent
-                found = self._locator.targets(pending, descent=descent, progress=self._progress)
-            self._keep(pending, found)
-
-    def _keep(self, facts: list[Fact], targets: Targets) -> None:
-        pairs = zip(targets.shifts, targets.states, strict=True)
-        self._prepared.update(zip(map(_edit_of, facts), pairs, strict=True))
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        ledger, edited = self._ledger, [layer.edited for layer in self._layers]
-        self._ledger = replace(ledger, entries=dict(ledger.entries))
-        try:
-            with inference(self.model):
-                yield
-        except BaseException:
-            self._ledger = ledger
-            for layer, weight in zip(self._layers, edited, strict=True):
-                layer.edited, layer.solver = weight, None  # rebuilt from the ledger when needed
-            raise
-        finally:
-            self._show()
+    def _prepare(self, added: Sequence[Fact], removed: Sequence[str]) -> None:
+        with self.disabled():
+            self._writer.prepare(added, removed, self._progress)
 
     def _update(
         self, added: Sequence[Fact] = (), removed: Sequence[str] = (), *, replay: bool = False
     ) -> None:
-        if not added and not removed:
-            return
-        count = len(self._ledger.entries)
-        if self.chat and count <= _FEW_IN_A_CHAT < count + len(added) - len(removed):
+        ledger = self._ledger
+        entries, was_equivalent = ledger.entries, ledger.is_batch_equivalent
+        count = len(entries) + len(added) - len(removed)
+        if self.chat and not self.grows and len(entries) <= _FEW_IN_A_CHAT < count:
             warnings.warn(
-                f"over {_FEW_IN_A_CHAT} edits can damage a chat model, as 200 did a small one; "
-                "check its replies to other questions",
+                f"a rewrite of over {_FEW_IN_A_CHAT} facts can damage a chat model; "
+                "let it grow, or check its replies to other questions",
                 stacklevel=3,
             )
-        self._prepare(list(added))
-        with self._transaction():
-            if removed:
-                self._take_out([self._ledger.entries.pop(prompt) for prompt in removed])
-            self._ledger.is_batch_equivalent = len(self._layers) == 1 or not self._ledger.entries
-            if added:
-                blank = np.empty(0, np.float32)
-                entries = [Entry(f, *self._prepared[_edit_of(f)], blank, blank) for f in added]
-                self._write_upward(entries, replaying=False)
-            if replay:
-                self._replay()
-        for fact in added:
-            del self._prepared[_edit_of(fact)]
-
-    def _take_out(self, entries: list[Entry]) -> None:
-        rest = self._ledger.entries.values()
-        for index, layer in enumerate(self._layers):
-            if not rest:
-                layer.edited, layer.solver = layer.base, None
-                continue
-            try:
-                if len(entries) > len(rest):  # adding the rest is quicker, and loses no digits
-                    layer.solver = None
-                if layer.solver is not None:
-                    layer.solver.remove(*_rows(entries, index))
-            except ValueError:  # too few digits would be left
-                layer.solver = None
-            layer.write(layer.solver or layer.restart(*_rows(rest, index)))
-
-    def _write_upward(self, entries: list[Entry], *, replaying: bool) -> None:
-        """Each layer reads the facts' keys through the layers below it, as just edited."""
-        requests = self._locator._encoder.requests([entry.fact for entry in entries])
-        ascent = Ascent(self._locator._network, requests)
-        keys, targets = [], []
-        steps = enumerate(zip(self.layers, self._layers, strict=True))
-        progress = self._progress and len(entries) > 1
-        for index, (number, layer) in track(
-            steps, "Solving", total=len(self._layers), unit="layer", progress=progress
-        ):
-            layer.show(edited=False)
-            found, states = (tensor.numpy() for tensor in ascent.read(number))
-            shifts = np.array([[entry.shifts[index]] * 2 for entry in entries])
-            miss = np.array([entry.states[index] for entry in entries]) - shifts - states
-            keys.append(found)
-            targets.append(shifts + _CARRY * miss if index else shifts)
-            solver = layer.solver
-            if solver is None or replaying:
-                solver = layer.restart(*_rows(self._ledger.entries.values(), index))
-            solver.add(np.concatenate(keys[-1]), np.concatenate(targets[-1]))
-            layer.write(solver)
-            layer.show(edited=True)
-        for entry, *rows in zip(entries, np.stack(keys, 1), np.stack(targets, 1), strict=True):
-            self._ledger.entries[entry.fact.prompt] = entry._replace(keys=rows[0], targets=rows[1])
-
-
-def _edit_of(fact: Fact) -> tuple[str, str, str]:
-    return fact.prompt, fact.subject, fact.target_new
-
-
-def _rows(entries: Collection[Entry], index: int) -> tuple[Floats, Floats]:
-    keys = np.array([row for entry in entries for row in entry.keys[index]])
-    return keys, np.array([row for entry in entries for row in entry.targets[index]])
-
-
-def _base(
-    locator: Locator,
-    moments: list[Floats],
-    scale: float,
-    descent: Descent,
-    digest: str,
-) -> Base:
-    weights = [
-        weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32)).numpy()
-        for weight in _edited_weights(locator)
-    ]
-    packed = [_moments.pack(moment) for moment in moments]
-    identity = secrets.token_hex(16)
-    return Base(
-        identity,
-        locator.module,
-        locator.layers,
-        scale,
-        descent,
-        locator._encoder.style,
-        None,
-        digest,
-        weights,
-        packed,
-    )
-
-
-def _edited_weights(locator: Locator) -> list[torch.Tensor]:
-    return [locator._network.site(layer).weight for layer in locator.layers]
-
-
-def _rest_digest(locator: Locator) -> str:
-    edited = set(map(id, _edited_weights(locator)))
-    rest = (weight for weight in locator.model.parameters() if id(weight) not in edited)
-    tokens = torch.tensor(locator._encoder.start + locator._encoder.plain(PREFIX))
-    return weights_digest([tokens, *rest])
+        self._prepare(added, removed)
+        try:
+            with inference(self.model), self._writer.undone_on_error():
+                try:
+                    ledger.entries = dict(entries)
+                    self._writer.update(added, removed, replay=replay, progress=self._progress)
+                except BaseException:
+                    ledger.entries, ledger.is_batch_equivalent = entries, was_equivalent
+                    raise
+        finally:
+            self._show()

@@ -130,6 +130,10 @@ def map_or_name_problems(
     return results
 
 
+def edit_of(fact: Fact) -> tuple[str, str, str]:
+    return fact.prompt, fact.subject, fact.target_new
+
+
 def is_same_edit(fact: Fact, other: Fact) -> bool:
     return (fact.subject, fact.target_new) == (other.subject, other.target_new)
 

@@ -56,6 +56,7 @@ class EditedFolder:
         facts: Facts,
         *,
         text: str | Path,
+        grow: bool | None = None,
         layers: Sequence[int] | None = None,
         module: str | None = None,
         chat: bool | None = None,
@@ -69,7 +70,7 @@ class EditedFolder:
         It is saved in the checkpoint's type, or in `dtype`. The other options are `Editor`'s.
         """
         chosen = read_facts(facts)
-        options: dict[str, Any] = {"layers": layers, "regularization": regularization}
+        options: dict[str, Any] = {"grow": grow, "layers": layers, "regularization": regularization}
         options |= {"module": module, "chat": chat, "descent": descent, "max_tokens": max_tokens}
         given = {name: value for name, value in options.items() if value is not None}
         with write_lock(self._path):
@@ -151,11 +152,10 @@ class EditedFolder:
             editor._round_to(None if dtype else narrower_type(name, model))
             return editor
         editor = Editor.load(self._ledger, model, tokenizer=tokenizer, progress=self._progress)
-        settings = earlier | vars(editor._ledger.base) | {"chat": editor.chat}
+        settings = earlier | vars(editor._ledger.base) | {"chat": editor.chat, "grow": editor.grows}
         if "descent" in options:
-            options["descent"] = Descent(
-                **limits_of(options["descent"], is_chat=editor.chat)._asdict()
-            )
+            limits = limits_of(options["descent"], is_chat=editor.chat, grows=editor.grows)
+            options["descent"] = limits.descent()
         for option, value in (self._state | options).items():
             if settings[option] != (tuple(sorted(value)) if option == "layers" else value):
                 flag = "max-steps" if option == "descent" else option.replace("_", "-")

@@ -14,11 +14,16 @@ from stanchion.repair.editing._network import as_matrix
 
 Floats = NDArray[np.float32]
 
+MOVED = "the model was moved, cast or given to another editor; this one can only be saved"
 _MARK = "_stanchion_shows_edits"
 
 
-def shows_edits(site: torch.nn.Module) -> bool:
-    return bool(vars(site).get(_MARK))
+def shows_edits(model: torch.nn.Module) -> bool:
+    return bool(vars(model).get(_MARK))
+
+
+def mark(model: torch.nn.Module, *, is_edited: bool) -> None:
+    vars(model)[_MARK] = is_edited
 
 
 class Layer:
@@ -46,11 +51,8 @@ class Layer:
     def show(self, *, edited: bool) -> None:
         weight = self._site.get_parameter("weight")
         if weight.data_ptr() != self._shown.data_ptr():
-            raise ValueError(
-                "the model was moved, cast or given to another editor; this one can only be saved"
-            )
+            raise ValueError(MOVED)
         weight.data = self._shown = self.edited if edited else self.base
-        vars(self._site)[_MARK] = self._shown is not self.base
 
     def restart(self, keys: Floats, targets: Floats) -> ops.EditSolver:
         """A new solver, which holds these edits."""

@@ -1,16 +1,22 @@
 """What an editor stores: a folder with one file that never changes, and one that is replaced."""
 
+import secrets
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from stanchion.common.files.folder import remove_drafts
 from stanchion.common.files.stored import load_state, save_state
+from stanchion.common.lm.fingerprints import weights_digest
 from stanchion.repair.editing._facts import Fact
-from stanchion.repair.editing._targets import Descent
+from stanchion.repair.editing._locator import Locator
+from stanchion.repair.editing._moments import pack
+from stanchion.repair.editing._targets import Descent, Limits
 from stanchion.repair.editing._wordings import PREFIX, Style, Wording
 
 FACTS_FILE, BASE_FILE = "facts.safetensors", "base.safetensors"
@@ -21,13 +27,8 @@ Floats = NDArray[np.float32]
 
 
 class Entry(NamedTuple):
-    """Each array goes by edited layer first and, but for `shifts`, by context next."""
-
     fact: Fact
-    shifts: Floats  # these two come from the unedited model, and never change
-    states: Floats
-    keys: Floats  # these two are what the solvers were given
-    targets: Floats
+    arrays: dict[str, Floats]  # what its writer keeps, in one shape for all facts
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,13 @@ class Base:
     identity: str  # ties the two files together
     module: str
     layers: tuple[int, ...]
-    regularization: float
+    regularization: float | None  # of a rewrite
+    growth: tuple[str, int | None] | None  # the setting that sizes the MLPs, and its first value
     descent: Descent
     style: Style
     rounding: str | None  # the type in which the model is saved, if that is narrower than its own
     rest_digest: str  # of the weights that are never edited, and of some tokens
-    weights: list[NDArray[Any]]
+    weights: list[NDArray[Any]]  # those that a rewrite replaces
     moments: list[Floats]  # packed
 
 
@@ -51,6 +53,21 @@ class Ledger:
     known_digests: list[str]
     entries: dict[str, Entry] = field(default_factory=dict)  # by prompt
     is_batch_equivalent: bool = True
+
+    @classmethod
+    def start(cls, locator: Locator, moments: list[Floats], limits: Limits, **own: Any) -> "Ledger":
+        """`own` has the other fields of its base."""
+        base = Base(
+            identity=secrets.token_hex(16),
+            module=locator.module,
+            layers=locator.layers,
+            descent=limits.descent(),
+            style=locator._encoder.style,
+            rounding=None,
+            moments=[*map(pack, moments)],
+            **own,
+        )
+        return cls(base, [])
 
     def save(self, folder: Path) -> None:
         path, base = folder / FACTS_FILE, self.base
@@ -69,7 +86,7 @@ class Ledger:
             arrays = {
                 f"{name}.{layer}": array
                 for name in ("weights", "moments")
-                for layer, array in zip(base.layers, settings.pop(name), strict=True)
+                for layer, array in zip(base.layers, settings.pop(name), strict=False)
             }
             save_state(folder / BASE_FILE, _BASE_KIND, _FORMAT_VERSION, settings, arrays)
         entries = self.entries.values()
@@ -79,7 +96,8 @@ class Ledger:
             "is_batch_equivalent": self.is_batch_equivalent,
             "facts": [{k: v for k, v in vars(e.fact).items() if k != "source"} for e in entries],
         }
-        arrays = {name: np.array([getattr(e, name) for e in entries]) for name in Entry._fields[1:]}
+        names = {name for entry in entries for name in entry.arrays}
+        arrays = {name: np.array([entry.arrays[name] for entry in entries]) for name in names}
         save_state(path, _FACTS_KIND, _FORMAT_VERSION, details, arrays)
 
     @classmethod
@@ -94,18 +112,26 @@ class Ledger:
             settings["module"],
             layers,
             settings["regularization"],
+            growth := settings.get("growth"),
             Descent(**settings["descent"]),
             Style(is_chat, tuple(Wording(*each) for each in wordings)),
             settings.get("rounding"),
             settings["rest_digest"],
-            [arrays[f"weights.{layer}"] for layer in layers],
+            [] if growth else [arrays[f"weights.{layer}"] for layer in layers],
             [arrays[f"moments.{layer}"] for layer in layers],
         )
         entries = {
-            fact.prompt: Entry(fact, *(rows[name][k] for name in Entry._fields[1:]))
+            fact.prompt: Entry(fact, {name: array[k] for name, array in rows.items()})
             for k, fact in enumerate(Fact(**fields) for fields in details["facts"])
         }
         return cls(base, details["known_digests"], entries, details["is_batch_equivalent"])
+
+
+def rest_digest(locator: Locator, edited: Iterable[torch.Tensor] = ()) -> str:
+    left_out = set(map(id, edited))
+    rest = (weight for weight in locator.model.parameters() if id(weight) not in left_out)
+    tokens = torch.tensor(locator._encoder.start + locator._encoder.plain(PREFIX))
+    return weights_digest([tokens, *rest])
 
 
 def stored_facts(folder: Path) -> list[Fact]:

@@ -19,7 +19,7 @@ from stanchion.repair.editing._facts import Facts, read_facts
 from stanchion.repair.editing._network import Network
 from stanchion.repair.editing._prompts import Encoder, Request, style_of
 from stanchion.repair.editing._subjects import Ascent
-from stanchion.repair.editing._targets import CHAT_DECAY, DECAY, Descent, find_shifts, limits_of
+from stanchion.repair.editing._targets import Descent, find_shifts, limits_of
 from stanchion.repair.editing._wordings import Style
 
 _MAX_DEFAULT_LAYERS = 7
@@ -78,9 +78,12 @@ class Locator:
         self.chat = self._encoder.style.is_chat
         self._network = Network(self.model, module, self._encoder.plain(TRIAL_TEXT))
         self.module = self._network.module
-        self.layers = _choose_layers(layers, self._network)
+        self._use(_choose_layers(layers, self._network))
+
+    def _use(self, layers: tuple[int, ...]) -> None:
+        self.layers = layers
         with inference(self.model):
-            self._network.check(self.layers)
+            self._network.check(layers)
 
     def moments(
         self,
@@ -118,14 +121,10 @@ class Locator:
         pending = track(requests, "Targets", unit="fact", progress=progress)
         with inference(self.model):
             found = [
-                find_shifts(
-                    self._network, self.layers, batch, limits, CHAT_DECAY if self.chat else DECAY
-                )
+                find_shifts(self._network, self.layers, [[each] for each in batch], limits)
                 for batch in passes(pending, Request.size)
             ]
         shifts, states = (torch.cat(part).numpy() for part in zip(*found, strict=True))
-        if not np.isfinite(states).all():
-            raise ValueError(f"the targets overflow in {self.model.dtype}; use float32 or bfloat16")
         return Targets(shifts, states)
 
     def _requests(self, facts: Facts) -> list[Request]:
@@ -134,10 +133,12 @@ class Locator:
         return requests
 
 
-def spread(network: Network, first: int, last: int) -> tuple[int, ...]:
+def spread(
+    network: Network, first: int, last: int, count: int = _MAX_DEFAULT_LAYERS
+) -> tuple[int, ...]:
     """As many layers as are worth their memory, from `first` to `last`."""
     usable = network.alike(range(first, last + 1))
-    places = np.linspace(0, len(usable) - 1, _MAX_DEFAULT_LAYERS)
+    places = np.linspace(0, len(usable) - 1, count)
     return tuple(sorted({usable[round(k)] for k in places}))
 
 

@@ -103,9 +103,19 @@ def _cut(encoder: Encoder, tokens: Tokens) -> list[Tokens]:
 
 
 def second_moments(
-    network: Network, layers: Sequence[int], text: list[Tokens], cache: Path | None, progress: bool
+    network: Network,
+    layers: Sequence[int],
+    text: list[Tokens],
+    cache: Path | None,
+    progress: bool,
+    *,
+    with_one: bool = False,
 ) -> list[Matrix]:
-    """Per layer, the mean of k kᵀ, with a ridge that fades as the text grows."""
+    """Per layer, the mean of k kᵀ, with a ridge that fades as the text grows.
+
+    Args:
+        with_one: Appends a 1 to each key, so that the last row is their mean.
+    """
     count, size = sum(map(len, text)), network.key_size(layers[0])
     if count < _ENOUGH_TOKENS_PER_FEATURE * size:
         warnings.warn(
@@ -116,14 +126,15 @@ def second_moments(
     paths: dict[int, Path] = {}
     if cache is not None:
         digest = hashlib.sha256(weights_digest(network.model.parameters()).encode())
-        digest.update(repr((network.module, str(network.model.dtype), text)).encode())
+        digest.update(repr((network.key_module, str(network.model.dtype), text)).encode())
         paths = {k: cache / f"{digest.hexdigest()[:32]}-{k}.safetensors" for k in layers}
     found: dict[int, Matrix] = {}
     for layer, path in paths.items():
         with suppress(OSError, ValueError):  # absent or damaged, so measured again
             found[layer] = unpack(load_state(path, _KIND, _FORMAT_VERSION)[1]["moment"])
     if missing := [layer for layer in layers if layer not in found]:
-        found.update(zip(missing, _measure(network, missing, text, progress), strict=True))
+        measured = _measure(network, missing, text, progress, with_one)
+        found.update(zip(missing, measured, strict=True))
         try:
             for layer in paths.keys() & missing:
                 arrays = {"moment": pack(found[layer])}
@@ -153,15 +164,16 @@ def unpack(packed: Matrix) -> Matrix:
 
 
 def _measure(
-    network: Network, layers: Sequence[int], text: list[Tokens], progress: bool
+    network: Network, layers: Sequence[int], text: list[Tokens], progress: bool, with_one: bool
 ) -> Iterable[Matrix]:
     sums = [
-        torch.zeros(2 * [network.key_size(k)], device=network.site(k).weight.device) for k in layers
+        torch.zeros(2 * [network.key_size(k) + with_one], device=network.site(k).weight.device)
+        for k in layers
     ]
     for window in track(text, "Key statistics", unit="window", progress=progress):
         inputs = {"input_ids": network.tensor([window]), "use_cache": False}
         for total, keys in zip(sums, network.read(inputs, layers[-1:], layers)[1], strict=True):
-            keys = keys.float()
+            keys = torch.nn.functional.pad(keys.float(), (0, int(with_one)), value=1)
             for first in range(0, len(total), _STRIP):
                 end = first + _STRIP
                 total[first:end, :end].addmm_(keys[:, first:end].T, keys[:, :end])

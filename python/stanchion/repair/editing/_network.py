@@ -1,5 +1,6 @@
 """The parts of a transformer that editing reads and writes, and passes over only some of them."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,6 +45,7 @@ class Network:
         self.blocks = decoder_blocks(model)
         self.width: int = text_config(model).hidden_size
         self.module = self._find_module() if module is None else module
+        self.key_module = self.module  # the map whose inputs are read as keys
         self._cache_argument = cache_argument(model) or "past_key_values"
         # Whether the map's output is added to the layer's as it is, or else normalised first.
         self.is_additive, self.is_normalised = True, False
@@ -67,8 +69,20 @@ class Network:
             )
         return site
 
+    def reading(self, key_module: str) -> "Network":
+        other = copy.copy(self)
+        other.key_module = key_module
+        return other
+
+    def key_site(self, layer: int) -> Any:
+        is_own = self.key_module == self.module
+        return self.site(layer) if is_own else self.blocks[layer].get_submodule(self.key_module)
+
     def key_size(self, layer: int) -> int:
-        return as_matrix(self.site(layer), self.site(layer).weight).shape[1]
+        return as_matrix(site := self.key_site(layer), site.weight).shape[1]
+
+    def trial_inputs(self) -> Inputs:
+        return self.padded([self._trial])
 
     def alike(self, layers: Iterable[int]) -> list[int]:
         """Those of them that have the map, in its commonest size."""
@@ -88,9 +102,8 @@ class Network:
             raise ValueError(f"layers must have maps of one size, as {self.alike(layers)} do")
 
         def states(change: Callable[[Tensor], Tensor]) -> Tensor:
-            inputs = {"input_ids": self.tensor([self._trial]), "use_cache": False}
             with self.site(layers[0]).register_forward_hook(lambda _, __, out: change(out)):
-                return states_of(self.read(inputs, layers[:1])[0][0]).float()
+                return states_of(self.read(self.trial_inputs(), layers[:1])[0][0]).float()
 
         expected, dtype = states(lambda out: out), self.model.dtype
         shift = expected.std() * torch.arange(self.width, device=expected.device).sin()
@@ -144,7 +157,7 @@ class Network:
     ) -> tuple[list[Any], list[Tensor]]:
         """Some blocks' or modules' outputs, and some layers' keys. Nothing above those runs."""
         blocks = [self.blocks[each] if isinstance(each, int) else each for each in outputs_of]
-        sites = [*map(self.site, keys_of)]
+        sites = [*map(self.key_site, keys_of)]
         keys, outputs, _ = catch(self._run, inputs, entering=sites, leaving=blocks)
         return outputs, [each.flatten(0, -2) for each in keys]
 

@@ -40,6 +40,14 @@ class Passes:
         at = [path[0] for path in layout.paths]
         return torch.stack([states_of(each)[at].float().to(shifts.device) for each in outputs], 1)
 
+    def keys(self, shifts: Tensor, chosen: Sequence[int]) -> Tensor:
+        """At the subjects, with the lower layers' shifts: (lines, layers, features)."""
+        layout = self._layout(chosen, only_subjects=True)._replace(start=None)
+        with self._shifted(shifts, chosen, layout):
+            _, keys = self._network.read(layout.inputs, [], self._layers)
+        at = [path[0] for path in layout.paths]
+        return torch.stack([each[at].float().cpu() for each in keys], 1)
+
     def logits(self, shifts: Tensor, chosen: Sequence[int]) -> Tensor:
         """Those that give each line's answer or, if it has none, its next token."""
         layout = self._layout(chosen, only_subjects=False)
@@ -107,6 +115,12 @@ class TreePasses(Passes):
         nodes = own_nodes + self._fixed
         sight = self._sight[nodes][:, np.concatenate([np.arange(self._fixed), nodes])]
         return self._network.inputs(self._tree, nodes, sight, self._cache)
+
+
+def passes_over(
+    network: Network, layers: Sequence[int], lines: list[Line], owners: list[int]
+) -> Passes:
+    return (TreePasses if network.takes_tree(lines) else Passes)(network, layers, lines, owners)
 
 
 def _read(line: Line) -> tuple[int, ...]:

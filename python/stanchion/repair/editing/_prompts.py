@@ -21,7 +21,12 @@ from stanchion.repair.editing._wordings import CHAT, PLAIN, Style, Wording
 
 MAX_PROMPT_TOKENS = 1024
 LINES_PER_STEP = 3
-_ABOUT = "Tell me about "
+_PROBES = (
+    Wording("Tell me about ", "."),
+    Wording("Why does ", " matter?"),
+    Wording("Write a story with ", " in it."),
+    Wording("Do you like ", "?"),
+)
 
 
 class Line(NamedTuple):
@@ -32,7 +37,7 @@ class Line(NamedTuple):
 
 class Request(NamedTuple):
     lines: tuple[Line, ...]
-    probe: Line  # the subject alone, whose continuation should stay as it was
+    probes: tuple[Line, ...]  # other mentions of the subject, which should go on as they did
 
     def size(self) -> int:
         """Of the lines that a step reads."""
@@ -115,22 +120,20 @@ class Encoder:
     def requests(self, facts: Sequence[Fact]) -> list[Request]:
         return map_or_name_problems(self._request, facts, place=lambda fact: fact.source)
 
-    def _request(self, fact: Fact) -> Request:
-        def lines(fact: Fact, answer: str, wordings: Sequence[Wording]) -> list[Line]:
-            worded = [(*wording.of(fact), wording.system) for wording in wordings]
-            found = [self.line(prompt, answer, end, system) for prompt, end, system in worded]
-            # A text's first token is an attention sink, whose state says little about the subject.
-            return [line for line in found if line.before]
+    def mentions(self, fact: Fact, answer: str, wordings: Sequence[Wording]) -> tuple[Line, ...]:
+        worded = [(*wording.of(fact), wording.system) for wording in wordings]
+        found = [self.line(prompt, answer, end, system) for prompt, end, system in worded]
+        # A text's first token is an attention sink, whose state says little about the subject.
+        return tuple(line for line in found if line.before)
 
-        found, alone = (
-            lines(fact, fact.target_new, self.style.wordings),
-            Fact("{}", fact.subject, "?"),
-        )
+    def _request(self, fact: Fact) -> Request:
+        found = self.mentions(fact, fact.target_new, self.style.wordings)
+        alone = Fact("{}", fact.subject, "?")
         if self.prompter is None:
-            return Request(tuple(found), lines(alone, "", self.style.wordings[:2])[0])
+            return Request(found, self.mentions(alone, "", self.style.wordings[:2])[:1])
         # An answer that ends its turn cannot run on into nonsense.
         ended = tuple(line._replace(answer=line.answer + self.prompter.closing) for line in found)
-        return Request(ended, lines(alone, "", [Wording(_ABOUT, ".")])[0])
+        return Request(ended, self.mentions(alone, f"{fact.subject} is a", _PROBES))
 
 
 def _gap(prompt: str, answer: str) -> str:

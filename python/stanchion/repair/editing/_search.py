@@ -17,7 +17,8 @@ from stanchion.repair.editing._evaluation import evaluate, log_probabilities
 from stanchion.repair.editing._facts import Fact, Facts, read_facts
 from stanchion.repair.editing._locator import Locator, spread
 from stanchion.repair.editing._regularization import default_regularization, rounded
-from stanchion.repair.editing._targets import Descent
+from stanchion.repair.editing._rewriter import Rewriter
+from stanchion.repair.editing._targets import Descent, limits_of
 
 _FACTORS = (1 / 3, 1, 3)
 _HELD_OUT_TOKENS = 256
@@ -61,7 +62,7 @@ def search(
     dtype: str | None = None,
     progress: bool = False,
 ) -> list[Trial]:
-    """Tries each choice of layers at a third of, once and three times its default λ.
+    """Tries a rewrite of each choice of layers, at a third of, once and three times its default λ.
 
     The model is left as it was. The other arguments are those of `Editor`.
 
@@ -94,10 +95,12 @@ def search(
     def trials(locator: Locator, moments: list[_moments.Matrix]) -> Iterator[Trial]:
         usual = default_regularization(locator, moments)
         found = locator.targets(chosen, descent=descent)
+        limits = limits_of(descent, is_chat=locator.chat)
         for factor in _FACTORS:
             scale = rounded(factor * usual)
-            editor = Editor._without_digests(locator, moments, scale)
-            editor._keep(chosen, found)
+            writer = Rewriter.start(locator, moments, scale, limits, is_trial=True)
+            writer.keep(chosen, found)
+            editor = Editor._of(writer)
             try:
                 editor.add(chosen)
                 scores = evaluate(

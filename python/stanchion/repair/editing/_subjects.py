@@ -9,7 +9,7 @@ from torch import Tensor
 from stanchion.common.lm.batching import passes
 from stanchion.common.lm.tree import TokenTree
 from stanchion.repair.editing._network import Inputs, Network, states_of
-from stanchion.repair.editing._prompts import Request
+from stanchion.repair.editing._prompts import Line, Request
 
 
 def two_rows(by_line: Sequence[Tensor]) -> Tensor:
@@ -18,8 +18,8 @@ def two_rows(by_line: Sequence[Tensor]) -> Tensor:
 
 
 class _Pass:
-    def __init__(self, network: Network, requests: Sequence[Request]) -> None:
-        rows = [line.before + line.after[:1] for lines, _ in requests for line in lines]
+    def __init__(self, network: Network, lines: Sequence[Line]) -> None:
+        rows = [line.before + line.after[:1] for line in lines]
         self._network, self._rows, self._tree = network, rows, None
         if network.takes_tree([row] for row in rows):
             self._tree = TokenTree()
@@ -27,7 +27,6 @@ class _Pass:
         else:
             longest = max(map(len, rows))
             self._nodes = [k * longest + len(row) - 1 for k, row in enumerate(rows)]
-        self._counts = [len(lines) for lines, _ in requests]
         self.kept: tuple[int, Any] = (-1, None)  # a block, and its output
 
     def inputs(self) -> Inputs:
@@ -35,7 +34,7 @@ class _Pass:
         return network.padded(self._rows) if self._tree is None else network.inputs(self._tree)
 
     def pick(self, values: Tensor) -> Tensor:
-        return two_rows(values[self._nodes].float().cpu().split(self._counts))
+        return values[self._nodes].float().cpu()
 
 
 class Ascent:
@@ -44,7 +43,8 @@ class Ascent:
     def __init__(self, network: Network, requests: Sequence[Request]) -> None:
         self._network = network
         batches = passes(requests, lambda request: sum(len(x.before) + 1 for x in request.lines))
-        self._passes = [_Pass(network, batch) for batch in batches]
+        self._passes = [_Pass(network, [x for r in batch for x in r.lines]) for batch in batches]
+        self._counts = [len(request.lines) for request in requests]
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         """For each request, `two_rows` of the edited map's input and of the states to shift."""
@@ -60,4 +60,7 @@ class Ascent:
                 batch.kept = layer - 1, outputs[0]
             keys.append(batch.pick(inputs[0]))
             states.append(batch.pick(states_of(outputs[-1])))
-        return torch.cat(keys), torch.cat(states)
+        return (
+            two_rows(torch.cat(keys).split(self._counts)),
+            two_rows(torch.cat(states).split(self._counts)),
+        )
