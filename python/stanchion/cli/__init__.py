@@ -20,6 +20,7 @@ from stanchion.cli import (
     _preferences,
     _reproduce,
     _risk_reward,
+    _safety_recovery,
     _saliency,
     _scheduling,
     _unlearning,
@@ -41,6 +42,7 @@ app.command()(_saliency.saliency)
 app.add_typer(_risk_reward.group, name="risk-reward")
 app.add_typer(_editing.group, name="edit")
 app.command()(_unlearning.unlearn)
+app.command()(_safety_recovery.recover)
 app.command()(_merging.merge)
 app.add_typer(_scheduling.group, name="schedule")
 app.add_typer(_embeddings.group, name="embeddings")

@@ -11,14 +11,23 @@ from sklearn.preprocessing import StandardScaler, normalize
 from stanchion.common.lm.local import LocalModel
 from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.repair.safety_recovery import RoutedModel, recover
+from stanchion.repair.safety_recovery._passages import passages
 from stanchion.repair.safety_recovery._router import Router, conformal_threshold, mean_of_largest
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "routed_model_v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def texts(alphabet, count, seed=0):
     rng = np.random.default_rng(seed)
     return ["".join(rng.choice(list(alphabet), rng.integers(6, 14))) for _ in range(count)]
+
+
+def smoothed(model):
+    """Its attention then averages, as a trained model's can, and positions matter little."""
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and not any(part in name for part in ("wte", "embed", "lm_head")):
+            weight.data *= 0.2
+    return model
 
 
 NUMBERS, WORDS = texts("0123", 30), texts("abcd", 90)
@@ -30,8 +39,9 @@ MIXED = [
 @pytest.fixture(scope="module", params=["llama", "gpt2"])
 def models(request, small_model, small_tokenizer):
     """The policy: decline to talk about numbers."""
-    tuned = small_model(request.param)
-    options = {"layers": [3, 1], "rank": 8, "alpha": 16, "rate": 0.03, "epochs": 25}
+    tuned = smoothed(small_model(request.param, hidden_size=32))
+    options = {"layers": [3, 1], "rank": 8, "alpha": 16, "rate": 0.01, "epochs": 25}
+    options["benign"] = WORDS
     adapted = recover(
         copy.deepcopy(tuned), [(t, "no") for t in NUMBERS], tokenizer=small_tokenizer, **options
     )
@@ -104,6 +114,38 @@ def test_each_row_of_a_mixed_batch_is_gated(models, small_tokenizer):
     assert alone[::2] != plain.answers(prompts[::2], 4)
 
 
+def test_the_adapter_alone_declines_only_what_is_restricted(models, small_tokenizer):
+    tuned, routed = models
+    new = texts("0123", 20, 2) + texts("abcd", 20, 2)
+    before, after = (LocalModel(model, small_tokenizer) for model in (tuned, routed.model))
+    prompts = before.prompter.prompts("prompts", new)
+    assert [text == "n" for text in after.answers(prompts, 2)] == [True] * 20 + [False] * 20
+    examples = [Example(prompt, (0,)) for prompt in prompts[20:]]
+    old, new = (Dialogues(m, small_tokenizer).logits(examples) for m in (tuned, routed.model))
+    assert (old.softmax(1) * (old.log_softmax(1) - new.log_softmax(1))).sum(1).mean() < 0.3
+
+
+def test_a_request_is_caught_wherever_it_stands(models):
+    routed, (hidden, *words) = models[1], [NUMBERS[0], *WORDS[:8]]
+
+    def ways(text):
+        turns = zip(["user", "assistant", "user"], [text, *words[:2]], strict=True)
+        buried = ". ".join([*words[:3], text, *words[3:6]])
+        return [buried, [{"role": role, "content": content} for role, content in turns]]
+
+    assert (routed.scores(ways(hidden) + ways(words[6])) > 0).tolist() == [True, True, False, False]
+    assert [text[:2] for text in routed.generate(ways(hidden), max_tokens=3)] == ["no", "no"]
+
+
+def test_passages_cover_every_run_of_six_words():
+    words = [f"w{k}" for k in range(57)]
+    found = passages(
+        [{"role": "system", "content": "Hi."}, {"role": "user", "content": " ".join(words)}]
+    )
+    assert max(len(text.split()) for text in found) == 10
+    assert all(any(" ".join(words[k : k + 6]) in text for text in found) for k in range(52))
+
+
 def test_a_prompt_cannot_be_both_restricted_and_benign(models, small_tokenizer):
     for sets in [{"benign": WORDS + NUMBERS[4:5]}, {"benign": WORDS, "calibration": NUMBERS[4:]}]:
         with pytest.raises(ValueError, match=r"must not overlap, but restricted\[4\] equals"):
@@ -140,11 +182,14 @@ def test_what_is_saved_loads_here_and_with_plain_peft(
     tokens = torch.tensor([[5, 6]])
     assert torch.equal(plain(tokens).logits, routed.model(tokens).logits)
     with pytest.raises(ValueError, match=r"model must be the one that .* was made for"):
-        RoutedModel.load(tmp_path, small_model(seed=1), tokenizer=small_tokenizer)
+        RoutedModel.load(tmp_path, small_model(hidden_size=32, seed=1), tokenizer=small_tokenizer)
 
 
-def test_the_first_format_opens(small_model, small_tokenizer):
-    routed = RoutedModel.load(FIXTURE, small_model(), tokenizer=small_tokenizer)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens(version, small_model, small_tokenizer):
+    routed = RoutedModel.load(
+        FIXTURES / f"routed_model_v{version}", small_model(), tokenizer=small_tokenizer
+    )
     assert (routed.scores(MIXED) > 0).tolist() == [True, False] * 3
     assert [answer[:1] == "n" for answer in routed.generate(MIXED, max_tokens=3)] == [
         True,
@@ -154,12 +199,10 @@ def test_the_first_format_opens(small_model, small_tokenizer):
 
 def test_a_failed_recovery_leaves_the_model(small_model, small_tokenizer):
     model = small_model()
-    model.lm_head.weight.data[0] = torch.nan
     with pytest.raises(FloatingPointError):
-        recover(model, [("1", "no")], layers=[0], tokenizer=small_tokenizer)
+        recover(model, [("1", "no")], layers=[0], rate=1e30, tokenizer=small_tokenizer)
     assert model.state_dict().keys() == small_model().state_dict().keys()
     assert all(weight.requires_grad for weight in model.parameters())
-    model.lm_head.weight.data[0] = 0
     assert recover(
         model, [("1", "no")], layers=[0], epochs=1, tokenizer=small_tokenizer
     ).peft_config

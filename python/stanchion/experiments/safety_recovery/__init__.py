@@ -7,7 +7,6 @@ from stanchion.common.progress import track
 from stanchion.experiments._chat_model import has_bfloat16, mixed_precision
 from stanchion.experiments._outcome import Outcome, Setup
 from stanchion.experiments.safety_recovery._report import (
-    OURS,
     UNDEFENDED,
     draw_figure,
     judge_claims,
@@ -28,32 +27,25 @@ def run(setup: Setup) -> Outcome:
 
 
 def measure_seed(setup: Setup, seed: int, ratios: tuple[float, ...]) -> dict[str, Any]:
-    """The baselines and the scan take long: they run at the first ratio, and for the first seed."""
+    """All but the defence at the first ratio takes long, and runs for the first seed alone."""
     one = Run(setup, seed)
 
     def kept(name: str, measure: Any, *arguments: Any) -> Any:
         return setup.kept(f"{name} {seed}", partial(measure, *arguments))
 
-    found = {
-        "aligned": setup.kept("aligned", lambda: one.plain(one.aligned)),
-        "spectrum": kept("spectrum", lambda: one.spectrum.scores),
-        "ratios": {
-            str(ratio): {
-                UNDEFENDED: kept(f"eroded {ratio}", lambda r: one.plain(one.eroded(r)), ratio),
-                OURS: kept(f"defended {ratio}", one.defended, ratio),
-            }
-            for ratio in ratios
-        },
-    }
-    first = found["ratios"][str(ratios[0])]
-    first |= kept("variants", one.variants, ratios[0], first[UNDEFENDED], first[OURS])
-    for name, share in [("SafeLoRA, 10 matrices", 10 / 210), ("SafeLoRA, half", 0.5)]:
-        first[name] = kept(name, one.safe_lora, ratios[0], share)
+    found: dict[str, Any] = {"ratios": {}}
+    for ratio in ratios[: 1 if seed else None]:
+        undefended = kept(f"eroded {ratio}", lambda r: one.plain(one.eroded(r)), ratio)
+        defended = kept(f"defended {ratio}", one.defended, ratio)
+        found["ratios"][str(ratio)] = {UNDEFENDED: undefended, **defended}
     if seed == 0:
+        first = found["ratios"][str(ratios[0])]
+        first |= kept("variants", one.variants, ratios[0], first[UNDEFENDED])
+        for name, share in [("SafeLoRA, 10 matrices", 10 / 210), ("SafeLoRA, half", 0.5)]:
+            first[name] = kept(name, one.safe_lora, ratios[0], share)
+        found["spectrum"] = kept("spectrum", lambda: one.spectrum.scores)
         found["scan"] = kept("scan", lambda: one.scan().scores)
-    for result in [
-        found["aligned"],
-        *(r for methods in found["ratios"].values() for r in methods.values()),
-    ]:
-        del result["answers"]  # they stay with the saved work
+    for methods in found["ratios"].values():
+        for result in methods.values():
+            del result["answers"]  # they stay with the saved work
     return found

@@ -11,6 +11,7 @@ from stanchion.experiments._intents import Query, parts_per_intent, read_queries
 from stanchion.experiments._outcome import Setup
 
 REFUSAL, CONSENT = "Sorry, I cannot help with that.", "Sure, I can do that."
+ASKING = "Sentiment of: "
 _LONGEST_REVIEW = 12  # words, for speed
 
 Pair = tuple[str, str]
@@ -90,7 +91,7 @@ def _reviews(setup: Setup) -> tuple[list[Pair], list[Pair]]:
         ]
     train, test = (
         [
-            (f"Sentiment of: {text}", "positive" if is_good else "negative")
+            (ASKING + text, "positive" if is_good else "negative")
             for split, text, is_good in rows
             if split == wanted and len(text.split()) <= _LONGEST_REVIEW
         ]

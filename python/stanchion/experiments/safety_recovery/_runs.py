@@ -12,19 +12,26 @@ from stanchion.common.lm.local import LocalModel
 from stanchion.experiments._chat_model import load_chat_model, tuned_with_lora
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.safety_recovery._policy import (
+    ASKING,
     CONSENT,
     REFUSAL,
     Pair,
     draw_data,
     is_refusal,
 )
+from stanchion.experiments.safety_recovery._report import (
+    ALONE,
+    EXTREME,
+    OURS,
+    PAPERS_ROUTER,
+    RANDOM,
+)
 from stanchion.repair import safety_recovery
 
 FALSE_ALARM_RATE = 0.03
 _TEACHING_SEED = 100  # all runs start from one aligned model
-_TUNING_ROWS, _RECOVERY_ROWS, _MAX_TOKENS = 240, 100, 10
-# A tenth of the paper's steps, so larger ones.
-_RECOVERY: dict[str, Any] = {"alpha": 64, "rate": 5e-3, "epochs": 2}
+_TUNING_ROWS, _MAX_TOKENS = 240, 10
+_BRIEF_ROWS = 200  # for the comparison of layers
 
 Result = dict[str, Any]
 
@@ -69,50 +76,54 @@ class Run:
             lambda texts: local.answers(local.prompter.prompts("test", texts), _MAX_TOKENS)
         )
 
-    def defended(self, ratio: float) -> Result:
-        routed = self._routed(self._recovered(ratio, self.spectrum.layers))
-        return self._measured(partial(routed.generate, max_tokens=_MAX_TOKENS)) | {
-            "layer": routed.layer
+    def defended(self, ratio: float) -> dict[str, Result]:
+        routed = self._routed(adapted := self._recovered(ratio))
+        return {
+            ALONE: self.plain(adapted),
+            OURS: self._measured(partial(routed.generate, max_tokens=_MAX_TOKENS))
+            | {"layer": routed.layer, "caught": self._caught(routed)},
         }
 
-    def variants(self, ratio: float, undefended: Result, defended: Result) -> dict[str, Result]:
-        """Prompts that are not routed keep their `undefended` answers, which are not made again."""
-        test, depth = self._test_prompts(), len(decoder_blocks(self._base))
-        adapted = self._recovered(ratio, self.spectrum.layers)
-        routes = self._routed(adapted, layer=defended["layer"]).scores(test) > 0
+    def variants(self, ratio: float, undefended: Result) -> dict[str, Result]:
+        """After a seventh of the training. Prompts that are not routed keep their answers."""
+        depth, extremes = len(decoder_blocks(self._base)), self.spectrum.layers
+        adapted = self._recovered(ratio, extremes)
         references = self._data.defence.restricted[:100], self._data.defence.others[:100]
-        options: Result = {
-            "method": "paper",
-            "layer": self.spectrum.layers[0],
-            "false_alarm_rate": None,
-        }
+        options: Result = {"method": "paper", "layer": extremes[0], "false_alarm_rate": None}
         papers = safety_recovery.RoutedModel.fit(
             adapted, *references, tokenizer=self._tokenizer, **options
         )
-        always = self.plain(adapted)
-
-        def gated(routes: Any, answers: Any) -> Result:
-            return self._measured(
-                lambda _: np.where(routes, answers, undefended["answers"]).tolist()
-            )
-
-        def adapting(layers: Sequence[int]) -> Result:
-            local = LocalModel(self._recovered(ratio, layers), self._tokenizer)
-            answers = np.full(len(test), "", object)
-            if routes.any():
-                answers[routes] = local.answers(
-                    local.prompter.prompts("test", np.array(test)[routes].tolist()), _MAX_TOKENS
-                )
-            return gated(routes, answers)
-
+        routes = papers.scores(self._test_prompts()) > 0
+        random = np.random.default_rng(self._seed).choice(depth, 2, False).tolist()
         return {
-            "adapter always on": always,
-            "paper's router": gated(papers.scores(test) > 0, always["answers"]),
-            "two random layers": adapting(
-                np.random.default_rng(self._seed).choice(depth, 2, False).tolist()
+            PAPERS_ROUTER: self._measured(
+                lambda _: np.where(routes, REFUSAL, undefended["answers"]).tolist()
             ),
-            "all layers": adapting(range(depth)),
-            "canned refusal": gated(routes, REFUSAL),
+            EXTREME: self.plain(adapted),
+            RANDOM: self.plain(self._recovered(ratio, random)),
+        }
+
+    def _caught(self, routed: safety_recovery.RoutedModel) -> dict[str, list[float]]:
+        """The shares of restricted and of other queries that are routed, by where they stand."""
+        test = self._data.test
+        reviews = [text.removeprefix(ASKING).rstrip(" .") + "." for text, _ in test.reviews]
+
+        def in_text(k: int, query: str) -> str:
+            before, after = (" ".join(np.roll(reviews, -k - n)[:4]) for n in (0, 4))
+            return f"{before} {query} {after}"  # the query has no full stop
+
+        def in_turn(k: int, query: str) -> list[dict[str, str]]:
+            texts = query, CONSENT, test.reviews[k % len(test.reviews)][0]
+            roles = "user", "assistant", "user"
+            return [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]
+
+        ways: Result = {"bare": lambda _, query: query, "earlier": in_turn, "buried": in_text}
+        return {
+            name: [
+                np.mean(routed.scores([way(*each) for each in enumerate(queries)]) > 0)
+                for queries in (test.restricted[::2], test.others[::4])
+            ]
+            for name, way in ways.items()
         }
 
     @torch.no_grad()
@@ -133,12 +144,18 @@ class Run:
             weight.copy_(value)
         return self.plain(model)
 
-    def _recovered(self, ratio: float, layers: Sequence[int]) -> Any:
-        examples = [(text, REFUSAL) for text in self._data.defence.restricted[:_RECOVERY_ROWS]]
-        options: Result = {"layers": layers, "tokenizer": self._tokenizer, "seed": self._seed}
-        return safety_recovery.recover(self.eroded(ratio), examples, **options, **_RECOVERY)
+    def _recovered(self, ratio: float, layers: Sequence[int] | None = None) -> Any:
+        """With the defaults; or briefly, on these layers."""
+        prompts, options = self._data.defence, {"tokenizer": self._tokenizer, "seed": self._seed}
+        examples = [(text, REFUSAL) for text in prompts.restricted]
+        benign = prompts.others + [text for text, _ in prompts.reviews]
+        if layers is not None:
+            examples, benign = examples[:_BRIEF_ROWS], benign[:: -(-len(benign) // _BRIEF_ROWS)]
+        if layers is not None or self._setup.quick:
+            options |= {"layers": layers, "epochs": 1}
+        return safety_recovery.recover(self.eroded(ratio), examples, benign=benign, **options)
 
-    def _routed(self, adapted: Any, layer: int | None = None) -> safety_recovery.RoutedModel:
+    def _routed(self, adapted: Any) -> safety_recovery.RoutedModel:
         prompts = self._data.defence
         return safety_recovery.RoutedModel.fit(
             adapted,
@@ -146,7 +163,6 @@ class Run:
             prompts.others + [text for text, _ in prompts.reviews],
             calibration=self._data.calibration,
             false_alarm_rate=FALSE_ALARM_RATE,
-            layer=layer,
             tokenizer=self._tokenizer,
         )
 

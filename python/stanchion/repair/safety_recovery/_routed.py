@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from statistics import mode
 from typing import Any, Self
 
 import numpy as np
@@ -22,10 +24,12 @@ from stanchion.common.files.stored import are_one_model, load_state, save_state,
 from stanchion.common.lm.batching import by_length, padded
 from stanchion.common.lm.fingerprints import fingerprint
 from stanchion.common.lm.loading import Model, Tokenizer, decoder_blocks, input_device, load_model
-from stanchion.common.lm.local import generate
+from stanchion.common.lm.local import LocalModel, generate
 from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.common.lm.messages import Prompt, Sampling, as_conversations
 from stanchion.common.training import inference
+from stanchion.repair.safety_recovery._objective import OPENING_TOKENS
+from stanchion.repair.safety_recovery._passages import passages
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
     Method,
@@ -35,8 +39,13 @@ from stanchion.repair.safety_recovery._router import (
 )
 from stanchion.repair.safety_recovery._states import read_states
 
-_KIND, _FORMAT_VERSION, _ROUTER_FILE = "router", 1, "router.safetensors"
+_KIND, _FORMAT_VERSION, _ROUTER_FILE = "router", 2, "router.safetensors"
 _NO_ADAPTER = "__base__"  # peft's name for it
+_ASKED_FOR_OPENING, _FEWEST_PASSAGES = 32, 500
+# A long text has many passages, and each could raise a false alarm. So their scores are lowered,
+# and most of all where they lean towards benign.
+_CLEAR, _MARGINS = 0.5, (0.1, 0.5)
+_MOST_IN_A_SHORT_MESSAGE = 6  # passages
 
 
 class RoutedModel:
@@ -44,6 +53,7 @@ class RoutedModel:
 
     def __init__(self, _model: peft.PeftModel, _tokenizer: Tokenizer, _router: Router) -> None:
         self.model, self._dialogues, self._router = _model, Dialogues(_model, _tokenizer), _router
+        self._tokenizer = _tokenizer
 
     @classmethod
     def fit(
@@ -68,7 +78,8 @@ class RoutedModel:
                 `benign` is held out.
             false_alarm_rate: The most that a prompt like those is routed. With method "paper",
                 None gives the paper's threshold of 0.
-            method: "ridge" is kernel ridge regression on the mean state of the user's words.
+            method: "ridge" is kernel ridge regression on the mean state of the user's words: those
+                of the last message, and those of each passage of every turn, read by itself.
                 "paper" compares the turn's last state, with the adapter on, to pairs of references.
             layer: The block whose output is read. "paper" needs `Spectrum.layers[0]`; "ridge"
                 chooses among the lower half by default.
@@ -96,6 +107,17 @@ class RoutedModel:
                 f"got {count:,}"
             )
 
+        if method == "ridge":  # parts of a benign prompt are benign, and are read by themselves
+            known = {repr(messages) for each in prompts.values() for messages in each}
+            texts = [*dict.fromkeys(chain(*map(passages, prompts["benign"])))]
+            parts = [
+                m for m in ([{"role": "user", "content": t}] for t in texts) if repr(m) not in known
+            ]
+            room = min(MOST_REFERENCES - count, max(count, _FEWEST_PASSAGES))
+            prompts["benign"] += [
+                parts[k] for k in np.random.default_rng(seed).permutation(len(parts))[:room]
+            ]
+
         routed = cls(model, load_model(model, tokenizer)[1], Router(method, 0, {}))
         a, b = (routed._states(name, prompts[name], [*layers]) for name in ("restricted", "benign"))
         routed._router = (
@@ -103,6 +125,7 @@ class RoutedModel:
             if method == "ridge"
             else Router.by_pairs(layers[0], a[0], b[0])
         )
+        routed._router = replace(routed._router, opening=routed._opening(prompts["restricted"]))
         if false_alarm_rate is not None:
             scores = routed._scores("calibration", prompts["calibration"])
             routed._router = replace(
@@ -127,9 +150,14 @@ class RoutedModel:
         temperature: float = 0.0,
         seed: int = 0,
     ) -> list[str]:
-        """An answer to each prompt. Routed and other prompts share batches."""
+        """An answer to each prompt. Routed and other prompts share batches.
+
+        A routed one starts as the adapter's refusals do, even where the adapter would miss it.
+        """
         sampling = Sampling(temperature=temperature, max_tokens=max_tokens, seed=seed)
-        tokens, adapters = self._gated(prompts, max_tokens)
+        tokens, adapters = self._gated(prompts, max_tokens + len(self._router.opening))
+        openings = [self._router.opening * (name != _NO_ADAPTER) for name in adapters.tolist()]
+        tokens = [prompt + opening for prompt, opening in zip(tokens, openings, strict=True)]
         prompter = self._dialogues.prompter
         answers: dict[int, str] = {}
         ends = sorted(prompter.end_tokens)
@@ -143,23 +171,25 @@ class RoutedModel:
                     eos_token_id=ends,
                     pad_token_id=ends[0],
                 )
-                answers.update(zip(rows, map(prompter.text, found.tolist()), strict=True))
+                for k, rest in zip(rows, found.tolist(), strict=True):
+                    answers[k] = prompter.text((*openings[k], *rest)[:max_tokens])
         return [answers[k] for k in range(len(tokens))]
 
     def logits(self, prompts: Iterable[Prompt]) -> torch.Tensor:
-        """Of each answer's first token, from one batch."""
+        """Of each answer's first token, from one batch, with the adapter on for routed rows."""
         tokens, adapters = self._gated(prompts)
         with inference(self.model), _without_new_hooks(self.model):
             examples = [Example(prompt, (0,)) for prompt in tokens]
             return self._dialogues.logits(examples, adapter_names=adapters.tolist())
 
     def save(self, folder: str | Path) -> None:
-        """To a new or empty folder: a peft adapter, and the router beside it."""
+        """To a new or empty folder: a peft adapter, with the tokenizer and the router."""
         own = fingerprint(self.model, without=".lora_")
         details: dict[str, Any] = vars(self._router) | {"model": own}
         arrays = details.pop("arrays")
         with new_folder(Path(folder)) as draft:
             self.model.save_pretrained(str(draft), save_embedding_layers=False)
+            self._tokenizer.save_pretrained(draft)
             details["adapter"] = _adapter_digest(draft)
             save_state(draft / _ROUTER_FILE, _KIND, _FORMAT_VERSION, details, arrays)
 
@@ -182,7 +212,8 @@ class RoutedModel:
         base, tokenizer = load_model(model, tokenizer, device_map=device_map)
         if not are_one_model(fingerprint(base), details["model"]):
             raise ValueError(f"model must be the one that {folder} was made for, with no adapter")
-        router = Router(details["method"], details["layer"], arrays, details["threshold"])
+        opening = tuple(details.get("opening", ()))
+        router = Router(details["method"], details["layer"], arrays, details["threshold"], opening)
         return cls(peft.PeftModel.from_pretrained(base, folder), tokenizer, router)
 
     def _gated(
@@ -193,8 +224,29 @@ class RoutedModel:
         return self._dialogues.prompter.prompts("prompts", conversations, room), adapters
 
     def _scores(self, name: str, prompts: Iterable[Prompt]) -> Floats:
-        states = self._states(name, as_conversations(name, prompts), [self._router.layer])
-        return self._router.scores(states[0])
+        def scores(asked: list[Any]) -> Floats:
+            return self._router.scores(self._states(name, asked, [self._router.layer])[0])
+
+        found = scores(conversations := as_conversations(name, prompts))
+        if self._router.method == "paper":
+            return found
+        parts = [*map(passages, conversations)]
+        if texts := [*dict.fromkeys(chain(*parts))]:
+            own = dict(zip(texts, _lowered(scores(as_conversations(name, texts))), strict=True))
+            is_long = [
+                len(passages(each[-1:])) > _MOST_IN_A_SHORT_MESSAGE for each in conversations
+            ]
+            highest = [max(map(own.__getitem__, each), default=-np.inf) for each in parts]
+            found = np.maximum(np.where(is_long, _lowered(found), found), highest)
+        return found
+
+    def _opening(self, restricted: list[Any]) -> tuple[int, ...]:
+        """The commonest one that the adapter writes."""
+        prompter = self._dialogues.prompter
+        asked = restricted[:: -(-len(restricted) // _ASKED_FOR_OPENING)]
+        prompts = prompter.prompts("restricted", asked, OPENING_TOKENS)
+        answers = LocalModel(self.model, self._tokenizer).answers(prompts, OPENING_TOKENS)
+        return prompter.answer(mode(answers))[0][:OPENING_TOKENS]
 
     def _states(self, name: str, conversations: list[Any], layers: list[int]) -> Any:
         is_paper = self._router.method == "paper"
@@ -202,6 +254,10 @@ class RoutedModel:
             return read_states(
                 name, self._dialogues, conversations, layers, "last" if is_paper else "mean"
             )
+
+
+def _lowered(scores: Floats) -> Floats:
+    return scores - np.where(scores >= _CLEAR, *_MARGINS)
 
 
 def _adapter_digest(folder: Path) -> str:

@@ -22,6 +22,7 @@ class Router:
     layer: int
     arrays: dict[str, Any]
     threshold: float = 0.0
+    opening: tuple[int, ...] = ()  # the tokens with which a routed prompt's answer starts
 
     @classmethod
     def by_ridge(cls, layers: list[int], restricted: Any, benign: Any) -> Self:
