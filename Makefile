@@ -46,7 +46,7 @@ sanitize: .venv/installed-test
 wheels: .venv/installed-release
 	.ci/wheels
 
-bench: .venv/installed-bench .venv/byzfl
+bench: .venv/installed-bench .venv/byzfl .venv/mergekit
 	$(BIN)/python -m bench
 
 # Offline, with the packages that PYTHON already has.
@@ -77,7 +77,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-deps 'torchcfm==1.0.*'
 	touch $@
 
-# Likewise, a peer in the benchmarks.
+# Likewise, peers in the benchmarks.
+.venv/mergekit: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps 'mergekit==0.1.*' immutables
+	touch $@
+
 .venv/byzfl: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps 'byzfl==0.0.11'
 	touch $@

@@ -15,7 +15,16 @@ from bench.contest import Result
 from stanchion import ops
 
 KERNELS = ("wasserstein", "procrustes", "scheduler", "aggregate", "edit")
-JOBS = ("detector", "checker", "guard", "editor", "adapter", "serving", "value_iteration")
+JOBS = (
+    "detector",
+    "checker",
+    "guard",
+    "editor",
+    "merging",
+    "adapter",
+    "serving",
+    "value_iteration",
+)
 NAMES = (*KERNELS, *JOBS, "bindings", "scaling")
 ON_REQUEST = ("gpu",)
 

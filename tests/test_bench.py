@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench import adapter, aggregate, edit, measure, procrustes, report, scheduler, wasserstein
+from bench import (
+    adapter,
+    aggregate,
+    edit,
+    measure,
+    merging,
+    procrustes,
+    report,
+    scheduler,
+    wasserstein,
+)
 from bench.__main__ import table_rows
 from bench.contest import FASTEST, Result, hold, timings
 
@@ -29,6 +39,7 @@ def _no_pauses(monkeypatch):
         lambda _: aggregate.contest(aggregate.TRIMMED, 9, 100, 1, 4),
         lambda _: edit.contest(20, 3, "float64", 1, 3, reads=True),
         lambda _: edit.contest(20, 3, "float32", 30, 2),
+        lambda _: merging.contest(20, 50),
         lambda folder: adapter.contest(folder, 3000, 16),
     ],
 )

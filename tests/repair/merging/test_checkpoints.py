@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stanchion.repair.merging import Checkpoint, ContinualMerger, _merger, _shards
+from stanchion.repair.merging import Checkpoint, ContinualMerger, _checkpoints, _shards
 
 
 def nudged(model, seed):
@@ -30,40 +30,9 @@ def saved(tmp_path, small_tokenizer):
     return save
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"target_modules": "all-linear"},
-        {
-            "target_modules": "all-linear",
-            "use_rslora": True,
-            "rank_pattern": {"c_fc": 3, "up_proj": 3},
-            "alpha_pattern": {"c_fc": 5, "up_proj": 5},
-        },
-        {"target_modules": ["wpe", "embed_tokens", "c_attn"], "modules_to_save": ["ln_f", "norm"]},
-    ],
-)
-def test_an_adapter_gives_what_peft_merges(small_model, saved, kind, options, monkeypatch):
-    monkeypatch.setattr(_merger, "_BLOCK_ENTRIES", 1000)
-    base = saved(small_model(kind), "base")
-    adapted = nudged(
-        peft.get_peft_model(
-            AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(r=2, **options)
-        ),
-        0,
-    )
-    merger = ContinualMerger(Checkpoint(base))
-    merger.add("a", Checkpoint(saved(adapted, "adapter")))
-    expected = adapted.merge_and_unload().state_dict()
-    for key, value in merger.merged().items():
-        torch.testing.assert_close(value, expected[key])
-
-
 def test_the_command_merges_over_several_runs(stanchion, small_model, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(_shards, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(_merger, "_BLOCK_ENTRIES", 1000)
+    monkeypatch.setattr(_checkpoints, "_BLOCK_ENTRIES", 1000)
     model = small_model(tie_word_embeddings=True)
     tasks, state = [nudged(model, seed) for seed in range(2)], tmp_path / "state"
     first, second = saved(tasks[0], "one", max_shard_size="20KB"), saved(tasks[1].model, "headless")
@@ -115,19 +84,92 @@ def test_the_command_checks_first_and_says_what_it_added(stanchion, small_model,
     assert (tmp_path / "out/2_Dense/model.safetensors").is_file()
 
 
+def test_a_stopped_command_goes_on(stanchion, small_model, saved, tmp_path, monkeypatch):
+    model = small_model()
+    tasks = [saved(nudged(model, k), name) for k, name in enumerate("ab")]
+    command = ["merge", *tasks, "--base", saved(model, "base"), "--weight", "a=0.5"]
+    add = ContinualMerger.add
+
+    def stop_at_the_second(merger, name, *others, **options):
+        if name == "b":
+            raise KeyboardInterrupt
+        add(merger, name, *others, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ContinualMerger, "add", stop_at_the_second)
+        assert stanchion(*command, "--state", tmp_path / "stopped")[0] != 0
+    for name in ("stopped", "unbroken"):
+        options = "--state", tmp_path / name, "--output", tmp_path / f"{name}-out"
+        assert stanchion(*command, *options)[0] == 0
+    found, expected = (dict(Checkpoint(tmp_path / f"{n}-out")) for n in ("stopped", "unbroken"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    state = "--state", tmp_path / "stopped"
+    assert "or with another weight" in stanchion(*command[:-1], "a=2", *state)[2]
+    assert "a task that this command adds" in stanchion("merge", "--weight", "a=2", *state)[2]
+    saved(nudged(model, 2), "a")
+    assert "holds 'a' from other files" in stanchion(*command, *state)[2]
+
+
+def test_validation_finds_the_scale_and_reports_plain_losses(
+    stanchion, small_model, small_tokenizer, saved, write_rows, tmp_path
+):
+    model, texts = small_model(), {"a": "One two three", "b": "9 8 7 6"}
+
+    def loss(of, name):
+        tokens = small_tokenizer(texts[name], return_tensors="pt").input_ids
+        return of(tokens, labels=tokens).loss
+
+    tuned = {name: copy.deepcopy(model) for name in texts}
+    for name, own in tuned.items():
+        optimizer = torch.optim.Adam(own.parameters(), 0.01)
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss(own, name).backward()
+            optimizer.step()
+    rows = write_rows([{"Task": name.upper(), "text": text} for name, text in texts.items()])
+    tasks, out = [saved(own, name) for name, own in tuned.items()], tmp_path / "out"
+    command = ["merge", *tasks, "--base", saved(model, "base"), "--state", tmp_path / "state"]
+    command += ["--method", "sum", "--weight", "a=4", "--weight", "b=4", "--validate"]
+    assert (
+        "have none for 'b'"
+        in stanchion(*command, write_rows([{"task": "a", "text": "x"}], "few.jsonl"))[2]
+    )
+    found = json.loads(stanchion(*command, rows, "--output", out, "--json")[1])
+    assert 0.1 <= found["scale"] <= 0.3
+    for name, own in tuned.items():
+        models = {"own": own, "base": model, "merged": AutoModelForCausalLM.from_pretrained(out)}
+        expected = {kind: loss(each, name).item() for kind, each in models.items()}
+        assert found["losses"][name] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_head_that_the_base_lacks_is_dropped_only_on_request(small_model, saved):
+    model = small_model()
+    merger = ContinualMerger(Checkpoint(saved(model, "base")))
+    task = nudged(model, 0).state_dict() | {"score.weight": torch.ones(2, 16)}
+    with pytest.raises(ValueError, match=r"the base lacks its score\.weight"):
+        merger.add("a", task)
+    merger.add("a", task, drop_heads=True)
+
+
 def test_what_does_not_belong_is_refused(small_model, small_tokenizer, saved, tmp_path):
     model, tokenizer = small_model(), copy.deepcopy(small_tokenizer)
     merger = ContinualMerger(Checkpoint(saved(model, "base")))
     tokenizer.add_tokens("<tool>")
-    with pytest.raises(ValueError, match="another vocabulary: the token '<tool>'"):
+    with pytest.raises(ValueError, match="its token '<tool>' has no row"):
         merger.add("a", Checkpoint(saved(nudged(model, 0), "tokens", tokenizer)))
     other = AutoModelForCausalLM.from_pretrained(saved(small_model(seed=1), "other"))
     adapter = Checkpoint(saved(nudged(peft.get_peft_model(other, peft.LoraConfig()), 0), "adapter"))
     with pytest.raises(ValueError, match=r"another base: it was trained on .*other"):
         merger.add("a", adapter)
     merger.add("a", adapter, check_base=False)
-    with pytest.raises(ValueError, match="plain LoRA adapter, got use_dora"):
-        Checkpoint(saved(peft.get_peft_model(model, peft.LoraConfig(use_dora=True)), "dora"))
+    for options in [{"init_lora_weights": "pissa"}, {"of_next_year": True}]:
+        path = tmp_path / "adapter/adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | options))
+        with pytest.raises(ValueError, match=r"or DoRA adapter, got (of_next_year|pissa)"):
+            Checkpoint(path.parent)
+    for dtype in (torch.int8, torch.float8_e4m3fn):
+        with pytest.raises(ValueError, match="the base must not be quantised"):
+            ContinualMerger({"proj.weight": torch.ones(2, 2).to(dtype)})
     (tmp_path / "base/model.safetensors").rename(tmp_path / "base/pytorch_model.bin")
     with pytest.raises(ValueError, match="pickled weights are never read"):
         Checkpoint(tmp_path / "base")

@@ -20,13 +20,13 @@ class Dialogue(NamedTuple):
 def read_dialogues(name: str, path: str | Path) -> list[Dialogue]:
     if is_table(path := Path(path)):
         required = ([column] for column in (*_PROMPTS, "messages", "text"))
-        return list(parse_rows(name, path, _dialogue, *required))
+        return list(parse_rows(name, path, dialogue_of, *required))
     if not (found := [Dialogue(line, None, True) for line in read_texts(path) if line]):
         raise ValueError(f"{path}: there is no text")
     return found
 
 
-def _dialogue(row: Row) -> Dialogue:
+def dialogue_of(row: Row) -> Dialogue:
     answer = next(filter(None, (text_of(row, name) for name in _ANSWERS)), None)
     if (messages := unpacked(value_of(row, "messages"))) is not None:
         if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):

@@ -61,7 +61,7 @@ def load_model(
         raise ValueError("tokenizer must be given for a model that was not loaded by name")
     if tokenizer is None or isinstance(tokenizer, str | Path):
         name = str(tokenizer or model.name_or_path)
-        tokenizer = _from_pretrained(transformers.AutoTokenizer, name)
+        tokenizer = from_pretrained(transformers.AutoTokenizer, name)
     return model, tokenizer
 
 
@@ -76,7 +76,7 @@ def load_with_processor(
     """As `load_model`, for a model that takes images."""
     name = os.path.expanduser(model)  # noqa: PTH111
     try:
-        return _whole_model(auto_class, name, device, device_map, None), _from_pretrained(
+        return _whole_model(auto_class, name, device, device_map, None), from_pretrained(
             processor_class, name
         )
     except ImportError as error:
@@ -97,7 +97,7 @@ def _whole_model(
         raise ValueError(
             f"device and device_map exclude each other, got {device!r} and {device_map!r}"
         )
-    place, options = _device(device), {"use_safetensors": True, "output_loading_info": True}
+    place, options = choose_device(device), {"use_safetensors": True, "output_loading_info": True}
     targets = device_map.values() if isinstance(device_map, Mapping) else [device_map]
     is_on_cpu = place.type == "cpu" or {*map(str, targets)} <= {"cpu", "disk"}
     dtype = _dtype(dtype) or (torch.float32 if is_on_cpu else "auto")
@@ -107,7 +107,7 @@ def _whole_model(
         auto_class = _causal_class(name)
     spill = None if device_map is None else tempfile.TemporaryDirectory(prefix="stanchion-")
     spreading = {"device_map": device_map, "offload_folder": spill.name} if spill else {}
-    model, report = _from_pretrained(auto_class, name, dtype=dtype, **options, **spreading)
+    model, report = from_pretrained(auto_class, name, dtype=dtype, **options, **spreading)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name!r} is not a whole {type(model).__name__}: it lacks {missing[0]}")
     if spill is None:
@@ -130,7 +130,7 @@ def _causal_class(name: str) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (ImportError, MemoryError):
@@ -140,7 +140,7 @@ def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
         raise ValueError(f"cannot load the model {name!r}: {reason}") from error
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

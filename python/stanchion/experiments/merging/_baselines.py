@@ -1,6 +1,4 @@
-"""Other merges of the tasks' changes to one matrix."""
-
-from collections.abc import Callable
+"""Merges that the library does not offer."""
 
 import torch
 from torch import Tensor
@@ -8,21 +6,9 @@ from torch import Tensor
 Changes = dict[str, Tensor]
 
 
-def _magmax(changes: Tensor) -> Tensor:
-    return changes.gather(0, changes.abs().argmax(0, keepdim=True))[0]
-
-
-def _iso_c(changes: Tensor) -> Tensor:
-    left, values, right = torch.linalg.svd(changes.sum(0), full_matrices=False)
-    return torch.matmul(left * values.mean(), right)
-
-
-# Each takes the stacked changes, and does not depend on their order.
-AT_ONCE: dict[str, Callable[[Tensor], Tensor]] = {
-    "task arithmetic": lambda changes: changes.sum(0),
-    "MagMax": _magmax,
-    "Iso-C": _iso_c,
-}
+def magmax(tasks: list[Changes]) -> Changes:
+    stacks = {key: torch.stack([task[key] for task in tasks]) for key in tasks[0]}
+    return {key: s.gather(0, s.abs().argmax(0, keepdim=True))[0] for key, s in stacks.items()}
 
 
 def pairwise_tsv(tasks: list[Changes]) -> list[Changes]:

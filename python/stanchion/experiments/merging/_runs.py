@@ -12,10 +12,11 @@ from stanchion.common.training import descend, seeded
 from stanchion.experiments._encoder import Encoder
 from stanchion.experiments._intents import Query, parts_per_intent, read_queries
 from stanchion.experiments._outcome import Setup
-from stanchion.experiments.merging._baselines import AT_ONCE, Changes, opcm, pairwise_tsv
+from stanchion.experiments.merging._baselines import Changes, magmax, opcm, pairwise_tsv
 from stanchion.repair.merging import ContinualMerger
 
 OURS, SEPARATE = "GS3R", "separate models"
+_OWN_BASELINES = {"task arithmetic": "sum", "Iso-C": "iso-c"}
 _SCALES = {
     "task arithmetic": (0.15, 0.2, 0.3, 0.45, 0.7),
     "MagMax": (0.35, 0.5, 0.7, 1.0, 1.4),
@@ -57,12 +58,10 @@ class Domains:
                 "accuracies": [self._accuracy(self._tasks[name], name) for name in self.names]
             }
         }
-        stacks = {key: torch.stack([task[key] for task in tasks]) for key in self._base}
-        found["mean"] = self._scored({key: stack.mean(0) for key, stack in stacks.items()})
-        for method, combine in AT_ONCE.items():
-            found[method] = self._tuned(
-                method, {key: combine(stack) for key, stack in stacks.items()}
-            )
+        found["mean"] = self._scored(self._merged(order, method="mean")[1][0])
+        for name, method in _OWN_BASELINES.items():
+            found[name] = self._tuned(name, self._merged(order, method=method)[1][0])
+        found["MagMax"] = self._tuned("MagMax", magmax(tasks))
         merger, ours = self._merged(order, every_step=True)
         for method, updates in {
             "pairwise TSV": pairwise_tsv(tasks),

@@ -9,6 +9,11 @@ from torch import Tensor
 # Of the largest singular value. Components are stored in float32, so less is rounding.
 _NEGLIGIBLE, _DEPENDENT = 1e-6, 1e-5
 
+# A Gram matrix squares the spread of the values. Within this spread, float32 keeps three digits
+# of the smallest, and more of the others. Small matrices cost little, and get float64 anyway.
+_NARROW_SPREAD, _SMALL = 100, 128
+_STRIP = 256
+
 
 class Components(NamedTuple):
     """Σ values[k] · left[k]ᵀ right[k]. Within a task, the values fall."""
@@ -19,14 +24,19 @@ class Components(NamedTuple):
 
     @classmethod
     def of(cls, change: Tensor, most: int, noise: float = 0.0) -> Self:
-        """The `most` leading ones above the `noise`, through the smaller Gram matrix in float64."""
-        wide = change if len(change) <= change.shape[1] else change.T
-        squares, vectors = torch.linalg.eigh(wide @ wide.T)
-        values = squares.flip(0)[:most].clamp(min=0).sqrt()
-        values = values[values > max(noise, _NEGLIGIBLE * float(values[0]))]
-        short = vectors.T.flip(0)[: len(values)]
-        long = short @ wide / values[:, None]
-        return cls(short, values, long) if wide is change else cls(long, values, short)
+        """The `most` leading ones above the `noise`, through the smaller Gram matrix."""
+        is_wide = len(change) <= change.shape[1]
+        wide = change if is_wide else change.T
+        wide = wide.double() if len(wide) <= _SMALL else wide
+        values, short = _spectrum(wide)
+        floor = max(noise, _NEGLIGIBLE * float(values[0]))
+        least = max(floor, float(values[:most][-1]))
+        if wide.dtype != torch.float64 and least * _NARROW_SPREAD < values[0]:
+            values, short = _spectrum(wide := wide.double())
+        count = int((values[:most] > floor).sum())
+        values, short = values[:count], short[:count]
+        long = short / values[:, None] @ wide
+        return cls(short, values, long) if is_wide else cls(long, values, short)
 
     @classmethod
     def of_product(cls, left: Tensor, right: Tensor, most: int) -> Self:
@@ -42,8 +52,12 @@ class Components(NamedTuple):
     def at(self, rows: slice | Tensor) -> Self:
         return type(self)(*(tensor[rows] for tensor in self))
 
-    def to(self, dtype: torch.dtype) -> Self:
-        return type(self)(*(tensor.to(dtype) for tensor in self))
+    def to(self, kind: torch.dtype | torch.device | str) -> Self:
+        return type(self)(*(tensor.to(kind) for tensor in self))
+
+    def times(self, weight: float) -> Self:
+        left = -self.left if weight < 0 else self.left
+        return type(self)(left, abs(weight) * self.values, self.right)
 
     def product(self) -> Tensor:
         return self.left.T * self.values @ self.right
@@ -58,17 +72,37 @@ def allocate(tasks: Sequence[Components], rank: int) -> list[Components]:
     return [task.at(slice(share + (k in winners))) for k, task in enumerate(tasks)]
 
 
-def _polar(rows: Tensor) -> Tensor:
-    """Q of rows = H·Q. Where rows are dependent, it leaves out what an SVD would invent."""
-    squares, axes = torch.linalg.eigh(rows @ rows.T)
-    sizes = squares.clamp(min=0).sqrt()
-    inverses = torch.where(sizes > _DEPENDENT * sizes[-1], 1 / sizes, 0)
-    return torch.matmul(axes * inverses @ axes.T, rows)
+def _spectrum(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The singular values, falling, and their left vectors as rows."""
+    gram = rows.new_zeros(len(rows), len(rows))
+    for first in range(0, len(rows), _STRIP):  # only the lower triangle is read
+        end = first + _STRIP
+        gram[first:end, :end] = rows[first:end] @ rows[:end].T
+    squares, vectors = torch.linalg.eigh(gram)
+    return squares.flip(0).clamp(min=0).sqrt(), vectors.T.flip(0)
+
+
+def _inverse_root(rows: Tensor) -> Tensor:
+    """H⁻¹ of rows = H·Q. Where rows are dependent, it leaves out what an SVD would invent."""
+    # A stack that is nearly square has a few tiny singular values by chance.
+    is_roomy = _SMALL < len(rows) < 0.75 * rows.shape[1]
+    sizes, axes = _spectrum(rows if is_roomy else rows.double())
+    if is_roomy and sizes[-1] * _NARROW_SPREAD < sizes[0]:
+        sizes, axes = _spectrum(rows.double())
+    inverses = torch.where(sizes > _DEPENDENT * sizes[0], 1 / sizes, 0)
+    if len(rows) > _SMALL and inverses.max() < 1e4:  # which magnifies the rounding
+        axes, inverses = axes.to(rows.dtype), inverses.to(rows.dtype)
+    return axes.T * inverses @ axes
 
 
 def orthogonalised(components: Components) -> Tensor:
     left, values, right = components
-    return Components(_polar(left), values, _polar(right)).product()
+    if left.shape[1] > right.shape[1]:
+        return orthogonalised(Components(right, values, left)).T
+    # The long vectors are multiplied only once.
+    first, second = _inverse_root(left), _inverse_root(right)
+    short = (first @ left.to(first)).T * values.to(first)
+    return short.to(second) @ second @ right.to(second)
 
 
 def refined(tasks: Sequence[Components], steps: int, rate: float) -> Tensor:

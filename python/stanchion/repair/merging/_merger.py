@@ -1,28 +1,30 @@
 """The continual merger, which works through the base's tensors one at a time."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from stanchion._options import check_integer, check_number
+from stanchion._options import check_choice, check_integer, check_number
+from stanchion.common.files.fields import Row
+from stanchion.common.files.folder import new_folder
 from stanchion.common.lm.fingerprints import weights_digest
+from stanchion.common.lm.loading import choose_device, load_model
 from stanchion.common.progress import track
-from stanchion.repair.merging import _restoration
-from stanchion.repair.merging._checkpoints import (
-    Checkpoint,
-    lora_of,
-    rows_of,
-    save_model,
-    shapes_of,
-)
-from stanchion.repair.merging._components import Components, allocate, orthogonalised, refined
+from stanchion.repair.merging import _validation
+from stanchion.repair.merging._base import Base
+from stanchion.repair.merging._checkpoints import Checkpoint, lora_of, shapes_of, write_model
+from stanchion.repair.merging._plan import Plan
+from stanchion.repair.merging._rules import DENSITIES, Method
+from stanchion.repair.merging._settings import agreed, config_paths, own_settings, write_settings
 from stanchion.repair.merging._store import Store
-from stanchion.repair.merging._tasks import Change, Task, is_stored_transposed
+from stanchion.repair.merging._tasks import Task
+from stanchion.repair.merging._vocabulary import with_tails
 
 Keep = Literal["components", "weights"]
 Items = Iterator[tuple[str, Tensor]]
@@ -32,8 +34,16 @@ _DEFAULTS: dict[str, Any] = {
     "average": r"embed|predictions\.decoder|"
     r"\b(wte|wpe|shared|lm_head|classifier|score|relative_attention_bias)\b",
     "keep": "components",
+    "method": "gs3r",
+    "details": {},  # by task
+    "is_untied": False,
 }
-_BLOCK_ENTRIES = 2**19  # of an averaged tensor at a time. Stored states depend on it.
+_ONLY_FOR = {
+    "density": [*DENSITIES],
+    "rank": ["gs3r"],
+    "keep": ["gs3r"],
+    "average": ["gs3r", "iso-c"],
+}
 
 
 class ContinualMerger:
@@ -43,6 +53,9 @@ class ContinualMerger:
         base_state_dict: The base's tensors, or a `Checkpoint`. They must not change meanwhile.
         folder: Keeps the state on disk, and goes on from what is there. The other options are
             then those with which it began. With checkpoints, memory is that of a few tensors.
+        method: "gs3r", the default; or "sum", "mean", "ties", "dare" or "iso-c".
+        density: The share of a task's entries that "ties" or "dare" keeps; by default 0.2 or 0.5.
+        device: For the decompositions; by default the best.
         rank: The most components per matrix; by default its shorter side.
         average: A pattern for the names of matrices that get the tasks' mean, as all other
             tensors do. By default, embeddings and heads.
@@ -55,14 +68,19 @@ class ContinualMerger:
         base_state_dict: Mapping[str, Tensor],
         *,
         folder: str | Path | None = None,
+        method: Method | None = None,
+        density: float | None = None,
+        device: str | None = None,
         rank: int | None = None,
         average: str | None = None,
         keep: Keep | None = None,
         progress: bool = False,
     ) -> None:
-        self._base, self._progress = _tensors("base_state_dict", base_state_dict), progress
-        if lora_of(self._base):
+        if lora_of(_tensors("base_state_dict", base_state_dict)):
             raise ValueError("base_state_dict must be a whole model, got an adapter")
+        self._base, self._progress, self._folder = Base(base_state_dict), progress, folder
+        place = choose_device(device)
+        self._device = torch.device("cpu") if place.type == "mps" else place  # it lacks float64
         if keep not in (None, *get_args(Keep)):
             raise ValueError(f"keep must be components or weights, got {keep!r}")
         try:
@@ -71,8 +89,10 @@ class ContinualMerger:
             raise ValueError(
                 f"average must be a regular expression, got {average!r}: {error}"
             ) from None
-        self._shapes = dict(sorted(shapes_of(self._base).items()))
+        check_choice("method", method or "gs3r", Method)
         given = {
+            "method": method,
+            "density": None if density is None else check_number("density", density, "(0, 1]"),
             "rank": None if rank is None else check_integer("rank", rank, 1),
             "average": average,
             "keep": keep,
@@ -87,27 +107,59 @@ class ContinualMerger:
         """Their names, in the order of arrival."""
         return list(self._store.record.get("tasks", []))
 
-    def add(self, name: str, state_dict: Mapping[str, Tensor], *, check_base: bool = True) -> None:
+    def add(
+        self,
+        name: str,
+        state_dict: Mapping[str, Tensor],
+        *,
+        weight: float = 1.0,
+        check_base: bool = True,
+        drop_heads: bool = False,
+    ) -> None:
         """Adds a fine-tuned model's tensors, or a `Checkpoint` of a model or a LoRA adapter.
 
         Another base, another vocabulary or a repeated task raises ValueError, and changes nothing.
-        Without `check_base`, a model may lie far from the base, and an adapter may name another.
+
+        Args:
+            weight: Multiplies its change. "mean" and "ties" divide by the sum of the weights.
+            check_base: Without it, a model may lie far from the base, and an adapter name another.
+            drop_heads: Leaves out a head that the base lacks, where it would be refused.
         """
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"name must be text, got {name!r}")
-        tensors = _tensors("state_dict", state_dict)
+        tensors, base = _tensors("state_dict", state_dict), self._base.tensors
         with self._store.locked(), torch.no_grad():
             record = self._record()
             try:
+                weight = check_weight("weight", weight, record["method"])
                 if name in record["tasks"]:
                     raise ValueError("a task of that name was added before")
-                if self._digest_of_base() != self._digest:
+                if not isinstance(base, Checkpoint) and self._digest_of_base() != self._digest:
                     raise ValueError("base_state_dict has changed since; give the merger a copy")
-                task = Task(self._base, tensors, check_base=check_base)
-                record["tasks"] = [*record["tasks"], name]
-                self._store.replace(record, self._with(task, record))
+                task = Task(self._base, tensors, check_base=check_base, drop_heads=drop_heads)
+                if task.unties and (len(self._base.tied) > 1 or not self._base.architecture):
+                    raise ValueError(
+                        f"it parts {' from '.join(next(iter(self._base.tied.items())))}, which "
+                        "takes a base that is a Checkpoint, and has no other tied tensors"
+                    )
+                own = {"weight": weight, "tokens": task.tokens}
+                own["settings"] = own_settings(tensors, base, task.tokens)
+                if isinstance(tensors, Checkpoint):
+                    own |= {"source": tensors.source, "digest": tensors._digest}
+                follows = self._base.implied if task.unties and not record["is_untied"] else {}
+                record |= {
+                    "tasks": [*record["tasks"], name],
+                    "details": record["details"] | {name: own},
+                    "is_untied": record["is_untied"] or task.unties,
+                }
+                self._store.replace(record, self._with(task, record, follows))
             except ValueError as error:
                 raise ValueError(f"{name!r} cannot be added: {error}") from None
+
+    def holds(self, name: str, checkpoint: Checkpoint, *, weight: float = 1.0) -> bool:
+        """Whether these very files were added, under this name and with this weight."""
+        own = self._store.record.get("details", {}).get(name, {})
+        return bool(own.get("weight") == weight and own.get("digest") == checkpoint._digest)
 
     def merged(
         self, *, scale: float = 1.0, refine_steps: int = 0, refine_rate: float = 1e-5
@@ -117,34 +169,119 @@ class ContinualMerger:
         Args:
             scale: Of the merged update.
             refine_steps: Of the data-free refinement, which replaces the orthogonalisation. The
-                paper takes 400. It does not change the state.
+                paper takes 400. It did harm in our runs, and does not change the state.
         """
         with self._store.locked():
-            return dict(self._merged(scale, refine_steps, refine_rate))
+            return dict(self._merged(self._record(), scale, refine_steps, refine_rate))
 
     def save_model(
         self,
         folder: str | Path,
         *,
         scale: float = 1.0,
+        settings_from: str | None = None,
         refine_steps: int = 0,
         refine_rate: float = 1e-5,
     ) -> None:
-        """Streams `merged` to a new or empty folder, with a `Checkpoint`'s other files."""
+        """Streams `merged` to a new or empty folder, with the tasks' settings and tokens.
+
+        Args:
+            settings_from: The task whose template, stopping and configuration win where the tasks
+                disagree. Without it, that is refused.
+        """
         with self._store.locked():
-            save_model(Path(folder), self._base, self._merged(scale, refine_steps, refine_rate))
+            record, base = self._record(), self._base.tensors
+            if settings_from not in (None, *record["tasks"]):
+                raise ValueError(
+                    f"settings_from must be one of {', '.join(record['tasks'])}, "
+                    f"got {settings_from!r}"
+                )
+            details = record["details"]
+            tasks = {
+                k: own["settings"] for k, own in details.items() if own["settings"] is not None
+            }
+            changes = agreed(base, tasks, settings_from) if isinstance(base, Checkpoint) else {}
+            with new_folder(Path(folder)) as draft:
+                write_model(draft, base, self._merged(record, scale, refine_steps, refine_rate))
+                if isinstance(base, Checkpoint):
+                    changes |= self._sizes(base, Checkpoint(draft), record)
+                    write_settings(
+                        draft, base, changes, [own["tokens"] for own in details.values()]
+                    )
+
+    def validate(
+        self,
+        rows: str | Path | Iterable[Row],
+        *,
+        scale: float | None = None,
+        settings_from: str | None = None,
+        refine_steps: int = 0,
+    ) -> _validation.Validation:
+        """Each task's loss under its own model, the base and the merge, for a causal model.
+
+        Args:
+            rows: A table of `task`, with `question` and `answer`, `messages` or `text`.
+            scale: By default the best is found.
+        """
+        texts, base = _validation.read_texts(rows, self.tasks), self._base.tensors
+        if not isinstance(base, Checkpoint):
+            raise ValueError("base_state_dict must be a Checkpoint, from which a model can be run")
+        beside = None if self._folder is None else Path(self._folder).resolve().parent
+        with tempfile.TemporaryDirectory(prefix=".stanchion-", dir=beside) as spare:
+
+            def saved_at(scale: float) -> Path:
+                options: dict[str, Any] = {"settings_from": settings_from, "scale": scale}
+                folder = Path(spare, str(scale))
+                self.save_model(folder, refine_steps=refine_steps if scale else 0, **options)
+                return folder
+
+            found = _validation.validate(texts, saved_at, scale, str(self._device))
+            for name, losses in found.tasks.items():
+                with tempfile.TemporaryDirectory(dir=spare) as folder:
+                    if (model := self._own_model(name, Path(folder))) is not None:
+                        loaded = load_model(model, device=self._device)
+                        own = _validation.loss_of(*loaded, texts[name])
+                        found.tasks[name] = _validation.Losses(own, losses.base, losses.merged)
+        return found
+
+    def _own_model(self, name: str, spare: Path) -> Path | None:
+        """Merged alone, which also gives an adapter its tokens and a bare file its settings."""
+        own = self._store.record.get("details", {}).get(name, {})
+        with suppress(ValueError, OSError):
+            if "source" in own and (task := Checkpoint(own["source"]))._digest == own["digest"]:
+                alone = ContinualMerger(self._base.tensors, folder=spare / "state", method="sum")
+                alone.add(name, task, check_base=False, drop_heads=True)
+                alone.save_model(spare / "model")
+                return spare / "model"
+        return None
+
+    def _sizes(self, base: Checkpoint, saved: Checkpoint, record: dict[str, Any]) -> dict[str, Any]:
+        """The settings that describe the saved tensors."""
+        found: dict[str, Any] = {}
+        if record["is_untied"]:
+            found = dict.fromkeys(config_paths(base, "tie_word_embeddings"), False)
+        for key, shape in self._base.stored.items():
+            if (new := shapes_of(saved)[key]) != shape:
+                sizes = config_paths(base, r"vocab_size\w*").items()
+                found |= {path: new[0] for path, size in sizes if size == shape[0]}
+        return found
 
     def _digest_of_base(self) -> str:
-        return weights_digest(self._base[key] for key in self._shapes)
+        return weights_digest(self._base.tensors[key] for key in self._base.stored)
 
     def _record(self) -> dict[str, Any]:
-        source = self._base.source if isinstance(self._base, Checkpoint) else None
+        base, stored = self._base.tensors, self._store.record
+        source = base.source if isinstance(base, Checkpoint) else None
         new: dict[str, Any] = {"base": source, "digest": self._digest, "tasks": []}
-        record = _DEFAULTS | self._given | new | self._store.record
+        record = _DEFAULTS | (stored or self._given | new)
+        record.setdefault("density", DENSITIES.get(record["method"]))
         if record["digest"] != self._digest:
             raise ValueError(
                 f"this merge has another base: it began with {record['base'] or 'other weights'}"
             )
+        for name, methods in _ONLY_FOR.items():
+            if name in self._given and record["method"] not in methods:
+                raise ValueError(f"{name} is for {' and '.join(methods)}, not {record['method']}")
         for name, value in self._given.items():
             if record[name] != value:
                 raise ValueError(
@@ -152,129 +289,72 @@ class ContinualMerger:
                 )
         return record | {"base": source or record["base"]}
 
-    def _keys(self, description: str) -> Iterator[str]:
-        count = len(self._shapes)
+    def _keys(self, record: dict[str, Any], description: str) -> Iterator[str]:
+        keys = self._base.shapes if record["is_untied"] else self._base.stored
         return iter(
-            track(self._shapes, description, total=count, unit="tensor", progress=self._progress)
+            track(keys, description, total=len(keys), unit="tensor", progress=self._progress)
         )
 
-    def _rank(self, key: str, record: dict[str, Any]) -> int:
-        """0 for a tensor that is averaged."""
-        shape = self._shapes[key]
-        if len(shape) != 2 or min(shape) < 2 or re.search(record["average"], key):
-            return 0
-        return min(*shape, record["rank"] or shape[0])
-
-    def _with(self, task: Task, record: dict[str, Any]) -> Items:
+    def _with(self, task: Task, record: dict[str, Any], follows: Mapping[str, str]) -> Items:
         """The next state. It raises, if need be, before its last item."""
-        old = self._store.tensors
-        for key in self._keys(f"Adding {record['tasks'][-1]}"):
-            if rank := self._rank(key, record):
-                parts = self._parts(key)
-                if change := task.change(key):
-                    parts = self._joined(key, parts, change, rank, record)
-                yield from ((f"{key}/{part}", tensor) for part, tensor in parts.items())
-                continue
-            for name, rows in self._blocks(key):
-                if change := task.change(key, rows):
-                    yield name, change.whole().add_(old.get(name, 0))
-                elif name in old:
-                    yield name, old[name]
+        old, count = self._store.tensors, len(record["tasks"]) - 1
+        plan = Plan(self._base, record, old, self._device, follows)
+        for key in self._keys(record, f"Adding {record['tasks'][-1]}"):
+            for index, rule, parts in plan.pieces(key):
+                joined = (
+                    rule.joined(parts, change) if (change := task.change(key, index)) else parts
+                )
+                yield from ((rule.piece + suffix, part) for suffix, part in joined.items())
+            for k in range(count):
+                if (name := f"{follows.get(key, key)}/tail/{k}") in old:
+                    yield f"{key}/tail/{k}", old[name]
+            if (tail := task.tail(key)) is not None:
+                yield f"{key}/tail/{count}", tail
         task.require_near_base()
         if not task.has_changes:
             raise ValueError("it equals the base")
         sketches = list(old.get("sketches", ()))
         for name, sketch in zip(record["tasks"], sketches, strict=False):
-            if task.sketch.repeats(sketch):
+            is_alike = record["details"].get(name, {}).get("tokens", []) == task.tokens
+            if is_alike and task.sketch.repeats(sketch):
                 raise ValueError(f"it repeats the task {name!r}")
         yield "sketches", torch.stack([*sketches, task.sketch.values])
 
-    def _blocks(self, key: str) -> list[tuple[str, slice | None]]:
-        """An averaged tensor's stored names and rows. Embeddings are too large to widen whole."""
-        shape = self._shapes[key]
-        if math.prod(shape) <= _BLOCK_ENTRIES:
-            return [(f"{key}/sum", None)]
-        step = max(1, _BLOCK_ENTRIES // math.prod(shape[1:]))
-        starts = range(0, shape[0], step)
-        return [(f"{key}/sum/{k}", slice(k, min(k + step, shape[0]))) for k in starts]
-
-    def _parts(self, key: str) -> dict[str, Tensor]:
-        names, stored = ("update", "owners", *Components._fields), self._store.tensors
-        return {part: stored[f"{key}/{part}"] for part in names if f"{key}/{part}" in stored}
-
-    def _joined(
-        self, key: str, parts: dict[str, Tensor], change: Change, rank: int, record: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        tasks = _by_task(parts)
-        if len(tasks) >= rank:
-            raise ValueError(
-                f"{key} has rank {rank}, so no more tasks can share it; begin anew, with "
-                "it in average"
-            )
-        most = -(-rank // (len(tasks) + 1))
-        if not len((new := change.components(most)).values):
-            return parts
-        tasks[len(record["tasks"]) - 1] = new
-        if record["keep"] == "weights":
-            try:
-                return _restoration.flush(allocate(list(tasks.values()), rank))
-            except ValueError as error:
-                raise ValueError(f"{key} needs keep='components': {error}") from None
-        # Rounding the share up keeps every component that could later win a spare place.
-        kept = {owner: task.at(slice(most)).to(torch.float32) for owner, task in tasks.items()}
-        owners = torch.tensor([owner for owner, task in kept.items() for _ in task.values])
-        return Components.stacked(list(kept.values()))._asdict() | {"owners": owners}
-
-    def _merged(self, scale: float, refine_steps: int, refine_rate: float) -> Items:
-        scale, record = check_number("scale", scale, "(-inf, inf)"), self._record()
+    def _merged(
+        self, record: dict[str, Any], scale: float, refine_steps: int, refine_rate: float
+    ) -> Items:
+        scale, base, stored = (
+            check_number("scale", scale, "(-inf, inf)"),
+            self._base,
+            self._store.tensors,
+        )
         steps = check_integer("refine_steps", refine_steps, 0)
+        if steps and record["method"] != "gs3r":
+            raise ValueError(f"refine_steps is for gs3r, not {record['method']}")
         rate = check_number("refine_rate", refine_rate, "(0, inf)")
-        for key in self._keys("Merging"):
-            merged = self._base[key].detach().clone()
+        plan = Plan(base, record, stored, self._device, refinement=(steps, rate))
+        for key in self._keys(record, "Merging"):
+            merged = base.tensors[base.implied.get(key, key)].detach().clone()
             # Scaling a batch norm's statistics could make a variance negative.
             factor = 1 if re.search(r"running_(mean|var)$", key) else scale
-            for rows, update in self._updates(key, record, steps, rate):
-                merged[rows or ...] = (
-                    (factor * update)
-                    .add_(rows_of(self._base, key, rows))
-                    .to(merged.dtype)
-                    .to(merged.device)
-                )
-            yield key, merged
-
-    def _updates(
-        self, key: str, record: dict[str, Any], steps: int, rate: float
-    ) -> Iterator[tuple[slice | None, Tensor]]:
-        names, stored, parts = record["tasks"], self._store.tensors, self._parts(key)
-        if not parts:
-            blocks = self._blocks(key)
-            yield from ((rows, stored[k] / len(names)) for k, rows in blocks if k in stored)
-        elif "update" in parts and not steps:
-            yield None, orthogonalised(_restoration.restore(parts))
-        else:
-            by_name = sorted(_by_task(parts).items(), key=lambda item: names[item[0] % len(names)])
-            tasks = allocate([t.to(torch.float64) for _, t in by_name], self._rank(key, record))
-            if not steps:
-                yield None, orthogonalised(Components.stacked(tasks))
-            elif is_stored_transposed(self._base, key):
-                yield None, refined([Components(*task[::-1]) for task in tasks], steps, rate).T
-            else:
-                yield None, refined(tasks, steps, rate)
+            for index, rule, parts in plan.pieces(key) if factor else ():
+                if parts:
+                    place = merged if index is None else merged[index]
+                    place.copy_(torch.add(place, rule.update(parts).to(place.device), alpha=factor))
+            tails = [
+                (record["details"][name]["tokens"], stored[f"{key}/tail/{k}"])
+                for k, name in sorted(enumerate(record["tasks"]), key=lambda pair: pair[1])
+                if f"{key}/tail/{k}" in stored
+            ]
+            yield key, with_tails(merged, base.token_count or 0, tails) if tails else merged
 
 
-def _by_task(parts: dict[str, Tensor]) -> dict[int, Components]:
-    """By their numbers. Tasks restored from weights have lost theirs, and get negative ones."""
-    if "update" in parts:
-        return {
-            ~k: task for k, task in enumerate(_restoration.separate(_restoration.restore(parts)))
-        }
-    if not parts:
-        return {}
-    components = Components(*(parts[name] for name in Components._fields))
-    return {
-        owner: components.at(parts["owners"] == owner)
-        for owner in parts["owners"].unique().tolist()
-    }
+def check_weight(name: str, weight: float, method: str) -> float:
+    """A negative one takes a task's change away, which an average cannot."""
+    weight = check_number(name, weight, "(0, inf)" if method in ("mean", "ties") else "(-inf, inf)")
+    if not weight:
+        raise ValueError(f"{name} must not be 0; leave the task out")
+    return weight
 
 
 def _tensors(name: str, value: Any) -> Mapping[str, Tensor]:

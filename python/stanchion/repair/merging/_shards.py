@@ -1,5 +1,6 @@
 """Safetensors files that are read and written a few tensors at a time."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ class Shards(Mapping[str, Tensor]):
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.types: dict[str, str] = {}  # as safetensors names them
         for path in paths:
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     self._paths[key] = path
-                    self.shapes[key] = tuple(file.get_slice(key).get_shape())
+                    self.shapes[key] = tuple((header := file.get_slice(key)).get_shape())
+                    self.types[key] = header.get_dtype()
 
     def __getitem__(self, key: str) -> Tensor:
         # A file that stayed open would keep every page that was read in memory.
@@ -29,10 +32,18 @@ class Shards(Mapping[str, Tensor]):
             tensor: Tensor = file.get_tensor(key).clone()
         return tensor
 
-    def rows(self, key: str, rows: slice) -> Tensor:
+    def rows(self, key: str, rows: slice | int) -> Tensor:
         with _opened(self._paths[key]) as file:
-            tensor: Tensor = file.get_slice(key)[rows].clone()
+            tensor: Tensor = file.get_tensor(key)[rows].clone()
         return tensor
+
+    def digest(self) -> str:
+        """Of the files' bytes."""
+        digest = hashlib.sha256()
+        for path in dict.fromkeys(self._paths.values()):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:16]
 
     def __contains__(self, key: object) -> bool:
         return key in self._paths

@@ -15,7 +15,7 @@ from stanchion.common.files.folder import Folder, new_folder, remove_drafts
 from stanchion.common.files.stored import naming, write_lock
 from stanchion.repair.merging._shards import Shards, write_shards
 
-_KIND, _FORMAT_VERSION = "merge", 1
+_KIND, _FORMAT_VERSION = "merge", 2
 _MOST_HELD = 64  # small tensors that wait to be written keep freed memory from being used again
 _OWN_FOLDER = re.compile(r"tensors-[0-9a-f]{8}")
 _FIELDS = {"kind": str, "digest": str, "tasks": list, "tensors": str, "files": list}
