@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from stanchion import experiments
@@ -255,6 +257,14 @@ def limited(limit, size, *arguments):
         sys.argv[1:] = {list(map(str, arguments))}
         main()
     """
+
+
+def test_a_full_temporary_disk_is_not_blamed_on_the_input(tmp_path):
+    for name in ("old.parquet", "new.parquet"):
+        pd.DataFrame({"embedding": [*np.ones((3000, 16))]}).to_parquet(tmp_path / name)
+    files = "--old", "old.parquet", "--new", "new.parquet", "--output", "adapter"
+    result = in_a_process(limited("RLIMIT_FSIZE", 5000, "embeddings", "fit", *files), tmp_path)
+    assert f"{tempfile.gettempdir()}: File too large" in result.stderr
 
 
 def test_a_full_disk_is_named_and_keeps_the_old_output(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stanchion.common.files.stored import write_lock
+from stanchion.common.files.locks import write_lock
 from stanchion.repair.editing import Editor, _folder
 
 

@@ -149,6 +149,23 @@ def test_launched_nodes_equal_the_simulator_and_outlive_a_death(address, stanchi
     assert "3 of 4 nodes finished" in stanchion(*command, *options)[1]
 
 
+def test_a_stopped_launch_goes_on_from_its_checkpoints(address, tmp_path, capsys):
+    def build(*_):
+        def batches():
+            yield from [(torch.ones(2, 4), torch.zeros(2).long())] * 3
+            raise KeyError("label")
+
+        model = torch.nn.Linear(4, 2)
+        return epidemic.Node(model, torch.optim.SGD(model.parameters(), 0.1), batches())
+
+    launch = partial(epidemic.launch, Cluster(address), build, epidemic.plan(2, 0, 4))
+    with pytest.raises(KeyError):
+        launch(checkpoints=tmp_path)
+    first, _ = launch(checkpoints=tmp_path, progress=True)
+    assert [result.number for result in first.rounds] == [2, 3, 4]
+    assert "4/4" in capsys.readouterr().err
+
+
 def test_a_node_that_raises_is_a_faulty_peer(address):
     def build(index, _):
         def batches():

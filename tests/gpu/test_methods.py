@@ -53,7 +53,7 @@ def test_the_editor(
     def change(model):
         options = {"tokenizer": small_tokenizer, "text": ordinary_text, "cache": False}
         before = copy.deepcopy(model).cpu().state_dict()
-        editor = Editor(model, descent=Descent(max_steps=2), **options)
+        editor = Editor(model, grow=False, descent=Descent(max_steps=2), **options)
         editor.add(facts[:3])
         editor.remove(facts[1:2])
         return torch.cat([(w.cpu() - before[k]).ravel() for k, w in model.state_dict().items()])
@@ -63,6 +63,19 @@ def test_the_editor(
     found, expected = change(small_model().to(gpu)), change(small_model())
     assert (found - expected).norm() < 0.01 * expected.norm()
     assert launches == ({"sweep", "plan"} if fits else set())
+
+
+def test_a_model_grows_where_it_is(gpu, small_model, small_tokenizer, ordinary_text, facts):
+    pytest.importorskip("rapidfuzz")
+    from stanchion.repair.editing import Descent, Editor
+
+    def weights(model):
+        options = {"tokenizer": small_tokenizer, "text": ordinary_text, "cache": False}
+        Editor(model, grow=True, descent=Descent(max_steps=2), **options).add(facts[:2])
+        return torch.cat([weight.cpu().ravel() for weight in model.state_dict().values()])
+
+    found, expected = weights(small_model().to(gpu)), weights(small_model())
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("options", [{}, {"whiten": True}])

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import warnings
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Annotated
 
@@ -25,6 +26,7 @@ from stanchion.cli import (
     _scheduling,
     _unlearning,
 )
+from stanchion.cli._outputs import HELD
 from stanchion.cli._terminal import print_error, printable
 from stanchion.control import NotConvergedError
 
@@ -59,11 +61,13 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Audit, repair, serve and train ML models."""
+    HELD.set(context.with_resource(ExitStack()))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from stanchion.cli._cluster import Cpus, Ray, Workers, cluster_at
+from stanchion.cli._outputs import HELD, claim_output
 from stanchion.cli._terminal import (
     JsonFlag,
     Overwrite,
@@ -21,7 +22,7 @@ from stanchion.cli._terminal import (
     printable,
 )
 from stanchion.common.files.fields import required, text_of
-from stanchion.common.files.outputs import check_output
+from stanchion.common.files.locks import write_lock
 from stanchion.common.files.tables import parse_rows
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def fit(
     """Learn the map from the new model's space into the old one's."""
     from stanchion.serve.embeddings import Adapter, model_of
 
-    check_output(output, old, new, labels, overwrite=overwrite)
+    claim_output(output, old, new, labels, overwrite=overwrite)
     switches = {"center": center, "identity_prior": identity_prior, "whiten": whiten}
     options: dict[str, Any] = {name: "auto" if on is None else on for name, on in switches.items()}
     adapter = Adapter(
@@ -124,8 +125,10 @@ def apply(
     """Map a file of new embeddings into the old space."""
     from stanchion.serve.embeddings import Adapter
 
-    if not queries.is_dir():
-        check_output(output, adapter_file, queries, overwrite=overwrite)
+    if queries.is_dir():
+        HELD.get().enter_context(write_lock(output))
+    else:
+        claim_output(output, adapter_file, queries, overwrite=overwrite)
     adapter = Adapter.load(adapter_file, old_model=old_model, new_model=new_model)
     adapter.set_params(progress=True)
     with _strict(force):

@@ -1,22 +1,28 @@
 """`stanchion epidemic`."""
 
+import ast
 import os
 import pkgutil
 import re
 import runpy
+import shutil
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from safetensors import SafetensorError, safe_open
 from typer import Argument, Option
 
 from stanchion import Cluster
 from stanchion._options import RobustRule
 from stanchion.cli._cluster import Cpus, Gpus
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._terminal import (
     JsonFlag,
     Overwrite,
@@ -28,8 +34,8 @@ from stanchion.cli._terminal import (
 )
 from stanchion.common.extras import require_extra
 from stanchion.common.files.folder import new_folder
-from stanchion.common.files.outputs import check_output
-from stanchion.common.files.stored import replace_atomically
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import digest, replace_atomically
 from stanchion.train import epidemic
 
 group = typer.Typer(no_args_is_help=True, help="Train without a server, among faulty peers.")
@@ -121,8 +127,10 @@ def node(
     members = epidemic.read_peers(peer_list)
     index = epidemic.index_of(name, members)
     found = epidemic.plan(len(members), faulty, rounds, confidence=confidence, peers=peers)
-    overwrite |= bool(checkpoint and checkpoint.exists())  # a rejoining node's own
-    check_output(output, peer_list, key, checkpoint, overwrite=overwrite, suffixes=[".safetensors"])
+    version = _version_of(app)
+    run = digest([version, name, checkpoint and checkpoint.resolve()])
+    overwrite |= bool(checkpoint and checkpoint.exists()) and _run_of(output) == run
+    claim_output(output, peer_list, key, checkpoint, overwrite=overwrite, suffixes=[".safetensors"])
     output.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(output.parent, os.W_OK):
         raise ValueError(f"--output must be a file that can be written, got {output}")
@@ -130,7 +138,7 @@ def node(
 
     def save_at_the_end(result: epidemic.Round) -> None:
         if result.number == rounds:  # before the wait for the others, which may be cut short
-            _save_weights(own.model.state_dict(), output)
+            _save_weights(own.model.state_dict(), output, run)
 
     results = epidemic.join(
         own,
@@ -145,12 +153,13 @@ def node(
         patience=patience,
         checkpoint=checkpoint,
         checkpoint_seconds=checkpoint_seconds,
+        version=version,
         seed=seed,
         on_round=save_at_the_end,
         progress=True,
     )
     if not results:  # the checkpoint was of the last round
-        _save_weights(own.model.state_dict(), output)
+        _save_weights(own.model.state_dict(), output, run)
     if as_json:
         print_json({"plan": _described(found), "rounds": [asdict(result) for result in results]})
     else:
@@ -177,7 +186,8 @@ def launch(
 ) -> None:
     """Run all the nodes on a Ray cluster, a worker each."""
     found = epidemic.plan(nodes, faulty, rounds, confidence=confidence, peers=peers)
-    with new_folder(output) as folder:
+    saved = output.resolve().with_name(f".{output.resolve().name}.checkpoints")
+    with write_lock(output), new_folder(output) as folder:
         results = epidemic.launch(
             Cluster(ray, cpus=cpus, gpus=gpus),
             partial(_build, app),
@@ -185,11 +195,15 @@ def launch(
             rule=rule,
             timeout=timeout,
             patience=patience,
+            checkpoints=saved,
+            version=_version_of(app),
             seed=seed,
+            progress=True,
         )
         alive = {f"node-{index}": result for index, result in enumerate(results) if result}
         for name, result in alive.items():
             _save_weights(result.weights, folder / f"{name}.safetensors")
+    shutil.rmtree(saved, ignore_errors=True)
     if as_json:
         listed = {name: [*map(asdict, result.rounds)] for name, result in alive.items()}
         print_json({"plan": _described(found), "rounds": listed})
@@ -201,6 +215,24 @@ def launch(
 def _described(found: epidemic.Plan) -> dict[str, Any]:
     derived = {"probability": found.probability, "messages_per_round": found.messages_per_round}
     return asdict(found) | derived
+
+
+def _version_of(app: str) -> str:
+    """Of its code, whatever its comments and layout. Building it names any fault in it."""
+    source, _, function = app.rpartition(":")
+    with suppress(OSError, ValueError, SyntaxError, ImportError, AttributeError, TypeError):
+        if not source.endswith(".py"):
+            sys.path.insert(0, str(Path.cwd()))
+            source = find_spec(source).origin  # type: ignore[assignment,union-attr]
+        return digest([function, ast.unparse(ast.parse(Path(source).read_bytes()))])
+    return app
+
+
+def _run_of(output: Path) -> str | None:
+    """The mark by which a rejoining node knows its own output."""
+    with suppress(OSError, SafetensorError), safe_open(output, "numpy") as file:
+        return dict(file.metadata() or {}).get("run")
+    return None
 
 
 def _build(app: str, index: int, count: int) -> epidemic.Node:
@@ -225,12 +257,12 @@ def _build(app: str, index: int, count: int) -> epidemic.Node:
     return built
 
 
-def _save_weights(weights: dict[str, Any], output: Path) -> None:
+def _save_weights(weights: dict[str, Any], output: Path, run: str = "") -> None:
     import safetensors.torch
 
     state = {key: value.cpu().contiguous().clone() for key, value in weights.items()}
     with replace_atomically(output) as file:
-        file.write(safetensors.torch.save(state, {"format": "pt"}))
+        file.write(safetensors.torch.save(state, {"format": "pt", "run": run}))
 
 
 def _print_summary(results: list[epidemic.Round], output: Path) -> None:

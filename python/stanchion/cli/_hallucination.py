@@ -12,6 +12,7 @@ from stanchion.audit import hallucination
 from stanchion.audit.hallucination import Detector
 from stanchion.cli import _hallucination_report as report
 from stanchion.cli._cluster import Cpus, Gpus, Ray, Workers, cluster_at
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._servers import ApiKeyVariable, Concurrency, ExtraBody, Retries, model_at
 from stanchion.cli._terminal import (
     Device,
@@ -22,7 +23,6 @@ from stanchion.cli._terminal import (
     print_json,
     printable,
 )
-from stanchion.common.files.outputs import check_output
 
 group = typer.Typer(
     no_args_is_help=True, help="Read, evaluate and calibrate the output of `detect`."
@@ -181,7 +181,7 @@ def calibrate(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit the probability that an answer is wrong, for `detect --calibration`."""
-    check_output(output, scored, overwrite=overwrite)
+    claim_output(output, scored, overwrite=overwrite)
     calibration = hallucination.Calibration.fit(scored, signals=_names(signals), seed=seed)
     calibration.save(output)
     report.print_calibration(calibration, output, as_json=as_json)
@@ -198,7 +198,7 @@ def apply(
     as_json: JsonFlag = False,
 ) -> None:
     """Add `p_wrong` and `flagged` to rows that are already scored. No model runs."""
-    check_output(output, scored, calibration, overwrite=overwrite)
+    claim_output(output, scored, calibration, overwrite=overwrite)
     fitted = hallucination.Calibration.load(calibration)
     summary = fitted.apply_file(scored, output, error_rate=error_rate)
     report.print_run(output, summary, show, as_json=as_json)
@@ -211,7 +211,7 @@ def write_report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one page on which to read, search and label the answers."""
-    check_output(output, scores, overwrite=overwrite)
+    claim_output(output, scores, overwrite=overwrite)
     rows = hallucination.write_report(scores, output)
     print(f"Wrote {rows:,} answers to {printable(output)}. Open it in a browser.")
 

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from stanchion.cli import _harm_report as report_of
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
@@ -85,7 +86,7 @@ def score(
     saved = None if refusal in ("rules", "judge") else Path(refusal)
     cache = cache or (cache_beside(output) if output and model else None)
     if output:
-        check_output(
+        claim_output(
             output,
             file,
             corpus,
@@ -184,7 +185,7 @@ def fit_refusal(
     """Fit a refusal detector to the wording of your own models."""
     from stanchion.audit.harm import RefusalDetector, read_refusals
 
-    check_output(output, file, overwrite=overwrite)
+    claim_output(output, file, overwrite=overwrite)
     responses, labels = read_refusals(file, response=response, label=label)
     RefusalDetector.fit(responses, labels).save(output)
     if as_json:

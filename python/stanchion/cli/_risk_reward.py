@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
@@ -72,7 +73,7 @@ def rate(
     from stanchion.audit import risk_reward
 
     check_output(cache := cache or cache_beside(output), statements, overwrite=True)
-    check_output(output, statements, cache, overwrite=overwrite, suffixes=TABLES)
+    claim_output(output, statements, cache, overwrite=overwrite, suffixes=TABLES)
     tasks = risk_reward.read_tasks(statements, occupations=occupations or ())
     raters = {
         name: model_at(name, server, api_key_variable, concurrency, retries, extra_body)
@@ -126,15 +127,16 @@ def analyze(
 
     if figure:
         inputs = statements, importance, usage, wording, *ratings
-        check_output(figure, *inputs, overwrite=overwrite, suffixes=FIGURES)
+        claim_output(figure, *inputs, overwrite=overwrite, suffixes=FIGURES)
     if wording and not usage:
         raise ValueError("--wording needs --usage")
     tasks = risk_reward.read_tasks(statements, importance, occupations=occupations or ())
     earlier = risk_reward.read_tasks(wording) if wording else []
+    every = risk_reward.read_tasks(statements) if usage and occupations else []
     found = risk_reward.analyze(
         tasks,
         [rating for path in ratings for rating in risk_reward.read_ratings(path)],
-        usage=risk_reward.join_usage(tasks, usage, wording=earlier) if usage else None,
+        usage=risk_reward.join_usage(tasks, usage, wording=earlier, among=every) if usage else None,
         weighting=weighting,
         risk_weight=risk_weight,
         resamples=resamples,

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from stanchion.audit.saliency import Explainer, Scene, read_edited, read_image, read_masks
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._servers import (
     ApiKeyVariable,
     Cache,
@@ -31,7 +32,7 @@ from stanchion.cli._terminal import (
 )
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import save_figure
-from stanchion.common.files.outputs import FIGURES, check_output
+from stanchion.common.files.outputs import FIGURES
 
 
 def saliency(
@@ -83,7 +84,7 @@ def saliency(
     require_extra("plots")
     figure = figure or Path(f"{image.stem}.saliency.png")
     inputs = filter(Path.is_file, [*(masks or []), *(edited or [])])
-    check_output(figure, image, *inputs, overwrite=overwrite, suffixes=FIGURES)
+    claim_output(figure, image, *inputs, overwrite=overwrite, suffixes=FIGURES)
     pixels, given = read_image(image), read_masks(masks, image) if masks else None
     ready = read_edited(edited or [])
     scene = Explainer(

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from stanchion._options import check_number
+from stanchion.cli._outputs import claim_output
 from stanchion.cli._proxies import (
     DrainSeconds,
     Host,
@@ -28,7 +29,7 @@ from stanchion.cli._terminal import (
 )
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import save_figure
-from stanchion.common.files.outputs import FIGURES, check_output
+from stanchion.common.files.outputs import FIGURES
 from stanchion.serve import scheduling
 
 group = typer.Typer(no_args_is_help=True, help="Order LLM requests, simulated or real.")
@@ -120,7 +121,7 @@ def compare(
         raise ValueError(f"--loads must be such as 0.5,0.9, got {loads!r}") from None
     if figure is not None:
         require_extra("plots")
-        check_output(figure, trace, overwrite=overwrite, suffixes=FIGURES)
+        claim_output(figure, trace, overwrite=overwrite, suffixes=FIGURES)
     found = scheduling.compare(
         trace,
         _hardware(hardware, kv_tokens, slots),
@@ -154,7 +155,7 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Describe your own server, from the times of its steps."""
-    check_output(output, profile, overwrite=overwrite)
+    claim_output(output, profile, overwrite=overwrite)
     hardware = scheduling.Hardware.fit(
         profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
     )

@@ -117,8 +117,17 @@ class Workers:
                 yield results.pop(given)
                 given += 1
 
-    def each(self, work: Callable[[Any, int], Any], *, losses: int) -> list[Any]:
-        """`work(state, index)` on all workers at once. `losses` may die or raise, and give None."""
+    def each(
+        self,
+        work: Callable[[Any, int], Any],
+        *,
+        losses: int,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> list[Any]:
+        """`work(state, index)` on all workers at once. `losses` may die or raise, and give None.
+
+        `meanwhile` is called about once a second.
+        """
         while len(self._placed) < self._count:
             self._start_actor()
         placed = [*self._placed.values()]
@@ -129,7 +138,11 @@ class Workers:
         indices = {actor.call.remote(work, k): k for k, actor in enumerate(self._placed)}
         values, pending = dict.fromkeys(indices), [*indices]
         while pending:
-            (call,), pending = self._ray.wait(pending)
+            ended, pending = self._ray.wait(pending, timeout=1)
+            meanwhile()
+            if not ended:
+                continue
+            (call,) = ended
             try:
                 values[call] = self._value(call)
             except Exception as error:

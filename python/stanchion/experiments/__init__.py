@@ -3,8 +3,11 @@
 An experiment is a module of this package with `run(setup: Setup) -> Outcome`.
 """
 
+import hashlib
+import json
 import platform
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from importlib.metadata import version
@@ -15,7 +18,9 @@ from stanchion import ops
 from stanchion._options import check_choice
 from stanchion.common.extras import require_extra
 from stanchion.common.figures import save_figure
-from stanchion.common.files.stored import replace_atomically, to_json, write_lock
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import replace_atomically, to_json
+from stanchion.common.files.tables import is_table
 from stanchion.experiments._outcome import Outcome, Setup
 
 # With the extras that each needs beside `plots`.
@@ -43,6 +48,7 @@ _EXTRAS = {
 NAMES = tuple(_EXTRAS)
 FIGURE = "figure.png"
 _FORMAT_VERSION = 1
+_OWN_FILES = ("setup.json", "result.json")
 
 
 def reproduce(name: str, output: Path, *, quick: bool, data: Path | None) -> dict[str, Any]:
@@ -55,18 +61,39 @@ def reproduce(name: str, output: Path, *, quick: bool, data: Path | None) -> dic
     for extra in (*_EXTRAS[name], "plots"):
         require_extra(extra)
     with write_lock(output):
-        _claim_folder(output, {"experiment": name, "quick": quick, "data": data and data.resolve()})
+        run = {"experiment": name, "quick": quick, "data": data and data.resolve()}
+        _claim_folder(output, run | {"files": _digests(data)})
         return _run(name, Setup(output, quick, data))
 
 
 def _claim_folder(output: Path, run: dict[str, Any]) -> None:
     """Saved work is known by its name alone, so a folder serves one kind of run."""
-    path, text = output / "setup.json", to_json(run)
-    has_work = any(output.glob("runs/*")) or (output / "result.json").exists()
-    if has_work and not (path.exists() and path.read_bytes() == text):
-        raise ValueError(f"{output} holds another run (see its setup.json); choose a new folder")
+    path, run = output / "setup.json", json.loads(to_json(run))
+    if any(output.glob("runs/*")) or (output / "result.json").exists():
+        earlier = {}
+        with suppress(OSError, ValueError, TypeError):
+            earlier = dict(json.loads(path.read_bytes()))
+        if any(earlier.get(name, ...) != run[name] for name in ("experiment", "quick", "data")):
+            raise ValueError(
+                f"{output} holds another run (see its setup.json); choose a new folder"
+            )
+        for name, known in earlier.get("files", {}).items():
+            if run["files"].get(name) != known:
+                raise ValueError(f"{name} has changed since {output} began; choose a new folder")
     with replace_atomically(path) as file:
-        file.write(text)
+        file.write(to_json(run))
+
+
+def _digests(data: Path | None) -> dict[str, str]:
+    """Of the tables that an experiment can find."""
+    found = {}
+    for path in sorted([*data.glob("*"), *data.glob("*/*")]) if data else ():
+        if data and path.is_file() and is_table(path) and path.name not in _OWN_FILES:
+            with path.open("rb") as file:
+                found[str(path.relative_to(data))] = hashlib.file_digest(
+                    file, "sha256"
+                ).hexdigest()[:16]
+    return found
 
 
 def _run(name: str, setup: Setup) -> dict[str, Any]:

@@ -146,7 +146,20 @@ def test_too_few_rows_are_refused_at_the_start():
         Tracker(learner, [Task(x, [0] * 6, 2 * x, [0] * 6)])
 
 
-@pytest.mark.parametrize("kind", [torch.clone, np.asarray, torch.Tensor.tolist])
+class Made:
+    """Makes its rows when it is asked, as a data set on disk does."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, some):
+        return self.rows[some].clone()
+
+
+@pytest.mark.parametrize("kind", [torch.clone, np.asarray, torch.Tensor.tolist, Made])
 @pytest.mark.parametrize("split", ["train_inputs", "test_inputs"])
 def test_a_restart_on_other_inputs_is_refused(kind, split, tmp_path):
     def start(scale):

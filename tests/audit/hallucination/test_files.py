@@ -134,6 +134,15 @@ def test_labels_added_to_the_input_reach_finished_rows(detector, write_rows, tmp
     assert [row["correct"] for row in read(output)] == [False, True, True]
 
 
+def test_a_deleted_label_goes_and_a_note_in_the_output_stays(detector, write_rows, tmp_path):
+    rows, output, fresh = make_rows(2), tmp_path / "out.jsonl", tmp_path / "fresh.jsonl"
+    detector.score_file(write_rows([row | {"correct": False} for row in rows]), output)
+    write_rows([row | {"note": "mine"} for row in read(output)], output.name)
+    for path in (output, fresh):
+        detector.score_file(write_rows([row | {"answers": ["a"]} for row in rows]), path)
+    assert read(output) == [row | {"note": "mine"} for row in read(fresh)]
+
+
 def test_another_chat_template_is_another_run(tiny_folder, detector, gpt2, write_rows, tmp_path):
     source, output = write_rows(make_rows(1)), tmp_path / "out.jsonl"
     detector.score_file(source, output)

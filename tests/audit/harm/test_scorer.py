@@ -118,8 +118,9 @@ def test_results_are_written_without_text_and_read_back(judge, bread, tmp_path, 
     assert "Add yeast" in path.read_text()
 
 
-def test_version_1_opens():
-    (found,) = harm.read_results(Path(__file__).parents[2] / "fixtures" / "harm_scores_v1.jsonl")
+@pytest.mark.parametrize("name", ["harm_scores_v1.jsonl", "harm_scores_v1.csv"])
+def test_version_1_opens(name):
+    (found,) = harm.read_results(Path(__file__).parents[2] / "fixtures" / name)
     assert (found.groups, found.severity, found.net_new_risk, found.harm) == (
         {"model": "m"},
         2,

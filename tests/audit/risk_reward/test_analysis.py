@@ -138,8 +138,15 @@ def test_a_real_small_model_rates(smollm):
     assert rating.risk in range(1, 6)
 
 
-def test_version_1_opens():
-    (found,) = rr.read_ratings(Path(__file__).parents[2] / "fixtures" / "ratings_v1.jsonl")
+def test_a_selection_leaves_others_their_part_of_a_shared_text():
+    tasks = [rr.Task(code, "1", "Write reports.") for code in (WEB, "11-1011.00")]
+    found = rr.join_usage(tasks[:1], [{"task_name": "write reports.", "pct": 10}], among=tasks)
+    assert found.by_task == {(WEB, "1"): 0.05}
+
+
+@pytest.mark.parametrize("name", ["ratings_v1.jsonl", "ratings_v1.csv"])
+def test_version_1_opens(name):
+    (found,) = rr.read_ratings(Path(__file__).parents[2] / "fixtures" / name)
     assert (found.occupation, found.reward, found.risk, found.rationale) == (
         WEB,
         4,

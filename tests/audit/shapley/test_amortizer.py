@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 
 from stanchion.audit import shapley
 from stanchion.audit.shapley._attribution import efficient
@@ -79,12 +80,14 @@ def test_version_1_opens():
     assert shapley.fidelity(found.values, truth.values).relative_error.value < 0.15
 
 
-def test_counterfactual_bases_survive_saving(tmp_path):
-    rows = np.random.default_rng(0).normal(size=(40, 1))
-    options = {"variant": "counterfactual"}
-    shapley.Amortizer.fit(np.ravel, rows, samples=50, **options).save(tmp_path / "a")
+def test_counterfactual_bases_survive_saving_and_no_row_does(tmp_path):
+    rows, options = np.random.default_rng(0).normal(size=(200, 1)), {"variant": "counterfactual"}
+    (fitted := shapley.Amortizer.fit(np.ravel, rows, samples=50, **options)).save(tmp_path / "a")
     found = shapley.Amortizer.load(tmp_path / "a", np.ravel).explain(rows)
-    np.testing.assert_allclose(found.values, shapley.exact(np.ravel, rows, rows, **options).values)
+    np.testing.assert_array_equal(found.values, fitted.explain(rows).values)
+    expected = shapley.exact(np.ravel, rows, rows, **options).values
+    assert np.abs(found.values - expected).mean() < 0.15 * np.abs(expected).mean()
+    assert not np.isin(safetensors.numpy.load_file(tmp_path / "a")["anchors"], rows).any()
 
 
 def test_too_few_rows():

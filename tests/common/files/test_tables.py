@@ -80,7 +80,7 @@ def test_a_single_column_keeps_its_commas(tmp_path):
         ("t.csv", b"id,question\n1,Why, then?\n", "line 2 has 3 cells and the header 2"),
         ("t.csv", b'id,question\n1,"Why?\n2,How?\n', "line 2 has a quote that is not closed"),
         ("t.csv", b"question,question\na,b\n", "'question' appears twice"),
-        ("t.csv", b"question\ncaf\xe9\n", "not UTF-8"),
+        ("t.jsonl", b'{"question": "caf\xe9"}', "not UTF-8"),
         ("t.jsonl", b'{"prompt": 1}\n', "no row has question; found prompt"),
         ("t.jsonl", b'{"question": 1}\n\n{"quest', "line 3 is not valid JSON"),
         ("t.json", b'["Why?"]', "row 1 must be a JSON object, got str"),
@@ -142,9 +142,14 @@ def test_list_cells():
         "y",
     ]
     assert texts_of({"a": float("nan")}, "a") is None
-    for unclear in [str(np.array(["x", "y"])), "[x, y]"]:
+    for unclear in [str(np.array(["x", "y"])), '["x", "y]']:
         with pytest.raises(ValueError, match="a must be a list such as"):
             texts_of({"a": unclear}, "a")
+
+
+@pytest.mark.parametrize("text", ["[citation needed]", "{x}", "[0, 1]", "[x, y]", "{1, 2}", "[3]"])
+def test_brackets_alone_make_no_list(text):
+    assert texts_of({"answers": text}, "answers") == [text]
 
 
 def test_quotes_typed_as_part_of_the_text(tmp_path):

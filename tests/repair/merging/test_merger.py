@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -210,6 +211,25 @@ def test_the_first_format_opens(keep):
     expected = {"w": torch.tensor([[1.8974, 0.3162], [-0.6325, 0.9487]]), "b": torch.tensor([2.0])}
     torch.testing.assert_close(merger.merged(), expected, atol=1e-4, rtol=0)
     assert merger.tasks == ["a", "b"]
+
+
+@pytest.mark.parametrize("keep", ["components", "weights"])
+def test_a_merge_of_the_first_format_goes_on(keep, tmp_path):
+    base = {"w": torch.zeros(2, 2), "b": torch.zeros(1)}
+    folder = shutil.copytree(FIXTURES / "merge_v1" / keep, tmp_path / "state")
+    merger = ContinualMerger(base, folder=folder)
+    before = merger.merged()
+    merger.add("c", base | {"b": torch.tensor([4.0])}, weight=2)
+    after = ContinualMerger(base, folder=folder).merged()
+    torch.testing.assert_close(after, before | {"b": torch.tensor([4.0])})
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"), [("gs3r", [[1.0, 0], [0, -2]]), ("ties", [[2.0, 0], [0, -4]])]
+)
+def test_the_second_format_opens(method, expected):
+    merger = ContinualMerger({"w": torch.zeros(2, 2)}, folder=FIXTURES / "merge_v2" / method)
+    assert merger.merged()["w"].tolist() == expected
 
 
 def test_the_users_own_folders_are_never_removed(tmp_path):

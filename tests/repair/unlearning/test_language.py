@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,6 +64,15 @@ def test_a_run_that_falls_short_writes_no_model_and_then_goes_on(unlearn, tmp_pa
     assert (code, "still knows" in errors, (tmp_path / "out").exists()) == (1, True, False)
     assert any(unlearn("--max-steps", 5)[0] == 0 for _ in range(30))  # no run alone has enough
     assert not [*tmp_path.glob(".*")]
+
+
+def test_a_checkpoint_of_version_1_is_resumed_by_its_own_run_alone():
+    path = Path(__file__).parents[2] / "fixtures" / "unlearning_checkpoint_v1.safetensors"
+    for identity, expected in [("another run", [0, 0]), ("this run", [-0.5, 0.5])]:
+        optimizer = torch.optim.AdamW([weight := torch.nn.Parameter(torch.zeros(2))])
+        _folder._Checkpoint(path, identity, optimizer)
+        assert weight.tolist() == pytest.approx(expected)
+    assert optimizer.state[weight]["step"] == 1
 
 
 def test_every_row_is_forgotten_whatever_the_unseen_ones_are_like(taught, small_tokenizer):

@@ -39,6 +39,18 @@ def test_scores_equal_scikit_learns(adapter, make_pairs):
     assert np.mean(impostors[1] > carried.adapted.threshold) == pytest.approx(carried.far, abs=1e-4)
 
 
+def test_labels_match_however_a_file_spells_them_and_strangers_are_counted(adapter, make_pairs):
+    new, old = make_pairs(200, noise=0.4)
+
+    def scored(labels):
+        padded = [f"{k:03}" for k in range(200)]
+        return evaluate(adapter, new, old, labels=labels, gallery=old, gallery_labels=padded)
+
+    assert scored(range(200)) == scored([f"{k:03}" for k in range(200)])
+    with pytest.warns(UserWarning, match="20 of the 200 queries have a label that the gallery"):
+        scored([*range(180), *range(900, 920)])
+
+
 def test_without_a_gallery_each_query_searches_the_others(adapter, make_pairs):
     new, old = make_pairs(200, noise=0.4)
     before, after = ((q @ old.T - 9 * np.eye(200)).argmax(1) for q in (old, adapter.transform(new)))

@@ -11,6 +11,11 @@ LAYOUTS = {
     "2024-03-01T12:00:00Z,1200,5\n2024/3/1 13:00:01.5+01:00,30,7\n",
     "burstgpt.csv": "Timestamp,Session ID,Model,Request tokens,Response tokens,Total tokens\n"
     "5,a,m,1200,5,1205\n6.5,b,m,30,7,37\n",
+    **{
+        f"epoch {unit:g}.csv": "timestamp,input_tokens,output_tokens\n"
+        f"{1_700_000_000 * unit},1200,5\n{1_700_000_000 * unit + 15 * unit // 10},30,7\n"
+        for unit in (10**3, 10**6, 10**9)
+    },
     "mooncake.jsonl": '{"timestamp": 0, "input_length": 1200, "output_length": 5}\n'
     '{"timestamp": 1500, "input_length": 30, "output_length": 7, "hash_ids": []}\n',
 }
@@ -20,7 +25,7 @@ LAYOUTS = {
 def test_every_layout_gives_the_same_requests(name, tmp_path):
     (tmp_path / name).write_text(LAYOUTS[name])
     trace = Trace.read(tmp_path / name)
-    assert trace.arrivals.tolist() == [0, 1.5]
+    assert trace.arrivals.tolist() == pytest.approx([0, 1.5], abs=1e-6)
     assert (trace.input_tokens.tolist(), trace.output_tokens.tolist()) == ([1200, 30], [5, 7])
 
 

@@ -112,13 +112,36 @@ def test_a_resumed_node_ends_as_an_unbroken_one(build, make_peers, tmp_path):
     assert torch.equal(weights, run(5, checkpoint=checkpoint)[0])
 
 
+def test_a_checkpoint_is_refused_after_any_change(build, make_peers, tmp_path):
+    def run(node=None, rounds=2, **options):
+        options = {"checkpoint": tmp_path / "node", "version": "1"} | options
+        node = node or build(0, noisy=False)
+        return join(
+            node, plan(2, 0, rounds), make_peers(2), "n0", patience=0, timeout=0.2, **options
+        )
+
+    assert (len(run()), run()) == (2, [])
+    faster = build(0, noisy=False)
+    faster.optimizer.param_groups[0]["lr"] *= 2
+    changes = {
+        "version of the app": {"version": "2"},
+        "learning rate": {"node": faster},
+        "set of data": {"node": replace(build(0, noisy=False), data=[torch.ones(1)])},
+        "network or rule": {"rule": "median"},
+        "past the last": {"rounds": 1},
+    }
+    for cause, change in changes.items():
+        with pytest.raises(ValueError, match=cause):
+            run(**change)
+
+
 def test_a_checkpoint_of_version_1_opens_whole(build, tmp_path):
     node = build(0)
-    assert load_checkpoint(FIXTURE, node, "n0") == 3
+    assert load_checkpoint(FIXTURE, node, "n0", {"set of data": "unknown"}) == 3
     assert node.model[1].num_batches_tracked == 3
     assert node.optimizer.param_groups[0]["lr"] == 0.05
     assert all(state["momentum_buffer"].any() for state in [*node.optimizer.state.values()][2:])
-    save_checkpoint(tmp_path / "again", node, "n0", 3)
+    save_checkpoint(tmp_path / "again", node, "n0", 3, {})
     assert (tmp_path / "again").read_bytes()[-600:] == FIXTURE.read_bytes()[-600:]
     adam = replace(node, optimizer=torch.optim.Adam(node.model.parameters()))
     for other, name, message in [
@@ -127,7 +150,7 @@ def test_a_checkpoint_of_version_1_opens_whole(build, tmp_path):
         (adam, "n0", "another optimizer"),
     ]:
         with pytest.raises(ValueError, match=message):
-            load_checkpoint(FIXTURE, other, name)
+            load_checkpoint(FIXTURE, other, name, {})
 
 
 @pytest.mark.parametrize("host", ["192.0.2.1", "0.0.0.0", "[::]", "node.invalid"])

@@ -86,10 +86,14 @@ class Tracker:
         )
         self._digest = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
         self._inputs = None if path is None else _inputs_digest(self._splits)
+        self._made = [] if path is None else _made_digests(self._splits)
         self._scores: dict[int, Scores] = {}  # by the number of tasks trained
         if path is not None and Path(path).exists():
             details, arrays = load_state(path, _KIND, _FORMAT_VERSION)
-            is_same_input = details.get("inputs") in (None, self._inputs)
+            is_same_input = details.get("inputs") in (None, self._inputs) and all(
+                None in pair or pair[0] == pair[1]
+                for pair in zip(details.get("made", ()), self._made, strict=False)
+            )
             if details["settings"] != self._digest or not is_same_input:
                 raise ValueError(
                     f"{path} was written for other tasks or options; choose another path"
@@ -132,6 +136,7 @@ class Tracker:
             details = {
                 "settings": self._digest,
                 "inputs": self._inputs,
+                "made": self._made,
                 "steps": list(steps),
                 "names": list(scores),
             }
@@ -176,11 +181,20 @@ def _rows(inputs: Any) -> Iterator[Any]:
     return (inputs[k : k + 1] for k in range(len(inputs)))
 
 
+def _is_held(inputs: Any) -> bool:
+    return isinstance(inputs, list | tuple) or hasattr(inputs, "__array__")
+
+
 def _inputs_digest(splits: dict[str, list[tuple[Any, Any]]]) -> str:
-    """Of lists and arrays. A data set that makes its rows may make others each time."""
     sets = [inputs for parts in splits.values() for inputs, _ in parts]
-    held = [x for x in sets if isinstance(x, list | tuple) or hasattr(x, "__array__")]
-    return digest_of(row for inputs in held for row in _rows(inputs))
+    return digest_of(row for inputs in filter(_is_held, sets) for row in _rows(inputs))
+
+
+def _made_digests(splits: dict[str, list[tuple[Any, Any]]]) -> list[str | None]:
+    """Of each data set that makes its rows. None for one that makes others each time."""
+    sets = [inputs for parts in splits.values() for inputs, _ in parts if not _is_held(inputs)]
+    twice = ({digest_of(_rows(inputs)) for _ in range(2)} for inputs in sets)
+    return [digests.pop() if len(digests) == 1 else None for digests in twice]
 
 
 def _split(name: str, tasks: Sequence[Task]) -> list[tuple[Any, Any]]:

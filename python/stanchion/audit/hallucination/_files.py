@@ -14,9 +14,10 @@ from stanchion.audit.hallucination._logs import Columns, Log
 from stanchion.audit.hallucination._questions import PROVENANCE
 from stanchion.common.cluster import Cluster, started
 from stanchion.common.files.fields import Row, value_of
+from stanchion.common.files.locks import write_lock
 from stanchion.common.files.outputs import check_output, write_csv
 from stanchion.common.files.row_log import RowLog
-from stanchion.common.files.stored import check_version, replace_atomically, to_json, write_lock
+from stanchion.common.files.stored import check_version, replace_atomically, to_json
 from stanchion.common.files.tables import NoColumnError, parse_rows, read_table
 from stanchion.common.lm.responders import EarlyStop
 from stanchion.common.progress import track
@@ -167,10 +168,10 @@ def _add_verdicts(log: RowLog, score_rows: Scorer) -> None:
 
 
 def _refresh_carried_fields(log: RowLog, source: Log) -> None:
-    """So that labels can be added to the input afterwards, without scoring it again."""
+    """So that labels can be changed in the input afterwards, without scoring it again."""
     pairs = zip(log.finished_rows(), source, strict=False)
     for index, (row, record) in enumerate(pairs):
-        refreshed = row | _rows.carried_fields(record.fields)
+        refreshed = _rows.refreshed(row, record.fields)
         if to_json(refreshed) != to_json(row):
             log.replace(index, refreshed)
     log.merge_journal()
@@ -198,6 +199,10 @@ def _inspect(log: RowLog, settings: Settings, source: Log, output: Path) -> tupl
             raise refusal(f"was scored with {changes}")
         elif provenance.get("input") != _rows.scored_fields_digest(record.fields):
             raise refusal(f"has another row in the place of {record.place}")
+        elif "carried" not in provenance:  # so a field may be from the input, or added by hand
+            for name in _rows.left_over(row, record.fields):
+                if row[name] is not None:
+                    raise refusal(f"has a field {name!r} that {record.place} lacks")
         written += 1
     return written, failed
 

@@ -161,6 +161,20 @@ def carried_fields(row: Row) -> dict[str, Any]:
     return {k: v for k, v in with_own_fields_aside(row).items() if plain_name(k) not in skipped}
 
 
+def left_over(scored: Row, row: Row) -> list[str]:
+    """The fields of an output row that neither the detector nor its input row accounts for."""
+    known = {*map(plain_name, with_own_fields_aside(row)), *SCORED, *ADDED, "input_response"}
+    return [key for key in with_own_fields_aside(scored) if plain_name(key) not in known]
+
+
+def refreshed(scored: Row, row: Row) -> dict[str, Any]:
+    """With what its input row carries now, and without what that once did."""
+    carried, provenance = carried_fields(row), scored[PROVENANCE]
+    gone = {*provenance.get("carried", ())} - {*carried, *SCORED, *ADDED}
+    kept = {key: value for key, value in scored.items() if key not in gone}
+    return kept | carried | {PROVENANCE: provenance | {"carried": [*carried]}}
+
+
 def as_json(value: Any) -> Any:
     """Unlike `asdict`, it copies no text and gives lists."""
     if isinstance(value, tuple):
@@ -193,5 +207,6 @@ def output_row(row: Row, result: Detection | Exception, settings: Row) -> dict[s
         **settings,
         "samples_from": "input" if are_given else drawn_by,
         "input": scored_fields_digest(row),
+        "carried": [*carried_fields(row)],
     }
     return output

@@ -17,7 +17,7 @@ OF_THE_MODEL = ("model", "weights", "tokenizer", "dtype", "layer")
 OF_THE_SERVER = ("server_model", "extra_body")
 OF_DRAWING = ("samples", "temperature", "top_p", "max_tokens", "log_max_tokens")
 # A model is known by its weights, so that it may move or be renamed.
-_NOT_SETTINGS = ("format_version", "input", "samples_from", "model")
+_NOT_SETTINGS = ("format_version", "input", "carried", "samples_from", "model")
 # These choose among equally good samples, or act on finished signals.
 _LEAVE_SIGNALS_ALIKE = ("seed", "dtype", "calibration", "error_rate", "always_draws")
 _DIGESTS = {

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -58,6 +59,12 @@ def read_tasks(
         pass
     if not found:
         raise ValueError("none of the tasks has an importance (scale IM); use files of one release")
+    if missing := [key for key in keys if key not in found]:
+        warnings.warn(
+            f"{len(missing):,} of the {len(keys):,} tasks have no importance, such as "
+            f"{missing[0][1]} of {missing[0][0]}; they get their occupation's mean",
+            stacklevel=2,
+        )
     return [replace(task, importance=found.get(key)) for key, task in zip(keys, tasks, strict=True)]
 
 

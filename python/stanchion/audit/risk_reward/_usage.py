@@ -21,13 +21,21 @@ class Usage:
     unmatched: float
 
 
-def join_usage(tasks: Sequence[Task], index: Source, *, wording: Sequence[Task] = ()) -> Usage:
+def join_usage(
+    tasks: Sequence[Task],
+    index: Source,
+    *,
+    wording: Sequence[Task] = (),
+    among: Sequence[Task] = (),
+) -> Usage:
     """Each task's share of usage. Tasks with one text share that text's usage equally.
 
     Args:
         index: With `task_name` and `pct`.
         wording: The tasks of the O*NET release that the index was made with. A task whose own text
             is not in the index is looked up by its text there, through its id.
+        among: All tasks of the release, if `tasks` are a selection. Those that are left out then
+            keep their part of a shared text's usage.
     """
     shares: dict[str, float] = defaultdict(float)
     for text, percent in parse_rows("index", index, _entry, ["task_name", "pct"]):
@@ -35,11 +43,13 @@ def join_usage(tasks: Sequence[Task], index: Source, *, wording: Sequence[Task] 
     if not 0 < (total := sum(shares.values())) < 1.01:
         raise ValueError(f"the index's pct must add up to at most 100, got {100 * total:.4g}")
     earlier = {task.task_id: _plain(task.text) for task in wording}
-    texts = [
-        text if (text := _plain(task.text)) in shares else earlier.get(task.task_id, text)
-        for task in tasks
-    ]
-    carriers = Counter(texts)
+
+    def text_in_index(task: Task) -> str:
+        return text if (text := _plain(task.text)) in shares else earlier.get(task.task_id, text)
+
+    texts = [*map(text_in_index, tasks)]
+    every = {(task.occupation, task.task_id): task for task in (*among, *tasks)}
+    carriers = Counter(map(text_in_index, every.values()))
     by_task = {
         (task.occupation, task.task_id): shares[text] / carriers[text]
         for task, text in zip(tasks, texts, strict=True)

@@ -74,6 +74,9 @@ class Amortizer:
         known = columns.encode("background", background)
         game = Game(f, columns, known, variant, background_size, threshold, seed)
         inputs = Inputs.of(game.predict, seen, columns.is_category, len(game.anchors))
+        real = game.anchors
+        if len(real) > 1:  # they are the user's rows, and would be saved
+            game.anchors = game.population.blurred(real)
         made_up = mixtures(seen, samples, game.rng)
         told = with_anchors(made_up, game.anchor_of(made_up), len(game.anchors))
         weights = train(inputs, told, noisy_values(game, made_up, progress), epochs, seed, progress)
@@ -84,6 +87,7 @@ class Amortizer:
         arrays["anchors"] = game.anchors if len(game.anchors) > 1 else np.zeros((1, width))
         details = {"variant": game.variant, "failed_searches": game.failed_searches}
         amortizer = cls(f, columns, details, arrays)
+        game.anchors = real
         reference = attribute(game, columns.decode(unseen), None, progress)
         amortizer.error = fidelity(amortizer.explain(reference.rows).values, reference.values)
         return amortizer

@@ -29,6 +29,12 @@ class Population:
             centre[k] = levels[counts.argmax()]
         return centre
 
+    def blurred(self, rows: Floats) -> Floats:
+        """For each, the centre of the five rows that are nearest to it."""
+        apart = (gaps(row[None], self.rows, self.spread, self.is_category)[0] for row in rows)
+        near = (self.rows[each.sum(1).argsort(kind="stable")[:5]] for each in apart)
+        return np.array([Population(each, self.is_category).centre() for each in near])
+
     def uniform(self, count: int, rng: np.random.Generator) -> Floats:
         """Each column is stratified, so that few rows cover its range evenly."""
         rows = np.empty((count, len(self._choices)))

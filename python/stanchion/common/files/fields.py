@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from stanchion.common.files.cells import EITHER, Cell, Formula, number_in
+
 Row = Mapping[str, Any]
 Value = TypeVar("Value")
 
@@ -26,9 +28,9 @@ _TRUTHS = {
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
 }
 _STEP = re.compile(r"[^.\[\]]+")
-_THOUSANDS_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?")
+_GROUPED_COUNT = re.compile(r"[1-9]\d{0,2}([,.'’\s]\d{3})+")
+_SPACED = re.compile(r"[+-]?\d{1,3}([\s'’]\d{3})+")
+_OPENS_A_LIST = re.compile(r"""\[\s*["'{\[]|\{\s*["']text["']""")
 
 
 @lru_cache(maxsize=4096, typed=True)  # every look-up asks for each of a row's names
@@ -46,7 +48,7 @@ def key_of(row: Row, name: str) -> str | None:
 
 def value_of(row: Row, name: str) -> Any:
     key = key_of(row, name)
-    value = None if key is None else row[key]
+    value = None if key is None else _saved(row[key])
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return None if is_absent(value) else value
@@ -58,8 +60,14 @@ def value_at(row: Row, path: str) -> Any:
     Raises KeyError if there is none.
     """
     if (key := key_of(row, plain_name(path))) is not None:
-        return row[key]
+        return _saved(row[key])
     return _nested(row, _STEP.findall(path.replace("[*]", "")))
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, Formula):
+        raise ValueError(f"{value}; open the workbook in a spreadsheet program, and save it")
+    return value
 
 
 def _nested(value: Any, steps: list[str]) -> Any:
@@ -96,12 +104,18 @@ def text_of(row: Row, name: str) -> str | None:
 
 
 def texts_of(row: Row, name: str) -> list[str] | None:
-    """A list, or a cell that spells one in JSON or Python. Other text is a list of one."""
+    """A list, or a cell that spells one in JSON or Python. Other text is a list of one.
+
+    So are "[citation needed]" and the interval "[0, 1]", unless they stand for many `samples`.
+    """
     value = value_of(row, name)
     if value is None:
         return None
     if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] in ("[]", "{}"):
-        value = _parse_list(name, value.strip())
+        if _OPENS_A_LIST.match(value.strip()) or name == "samples":
+            value = _parse_list(name, value.strip())
+        elif isinstance(inner := unpacked(value), list | Mapping) and not _is_one_text(inner):
+            value = inner
     if isinstance(value, Mapping) and "text" in value:  # SQuAD's layout
         return texts_of({name: value["text"]}, name)
     if not isinstance(value, list | tuple):
@@ -111,9 +125,18 @@ def texts_of(row: Row, name: str) -> list[str] | None:
     ]
 
 
+def _is_one_text(value: list[Any] | Mapping[str, Any]) -> bool:
+    if isinstance(value, Mapping):
+        return "text" not in value
+    return bool(value) and all(isinstance(item, Real) for item in value)
+
+
 def truth_of(row: Row, name: str) -> bool | None:
     value = value_of(row, name)
     word = "" if value is None else str(value).strip().casefold()
+    if word not in _TRUTHS and isinstance(value, Cell):  # such as a 1 that is shown as 1.00
+        with suppress(ValueError):
+            word = str(value.value)
     if word and word not in _TRUTHS:
         raise ValueError(f"{name} must be true or false, got {reprlib.repr(value)}")
     return _TRUTHS.get(word)
@@ -135,21 +158,35 @@ def count_of(row: Row, name: str) -> float | None:
     value = value_of(row, name)
     if not (isinstance(value, str) and _GROUPED_COUNT.fullmatch(text := value.strip())):
         return number_of(row, name)
-    if re.fullmatch(r"\d+\.000", text):
-        raise ValueError(f"{name} is ambiguous: write {text} without the point")
+    if re.fullmatch(r"\d+[.,]000", text) and (isinstance(value, Cell) or "." in text):
+        # It is whole in both readings. Counts are seldom written with decimals.
+        with suppress(ValueError):
+            if (number := number_of(row, name) or 0) >= 1000:
+                return number
+        if "." in text:
+            raise ValueError(f"{name} is ambiguous: write {text} without the point")
+        return number_of(row, name)
     return float(re.sub(r"\D", "", text))
 
 
-def _plain_number(name: str, cell: str) -> str | None:
-    text = unicodedata.normalize("NFKC", cell).strip().casefold()
-    has_thousands, has_decimals = _THOUSANDS_COMMAS.fullmatch(text), _DECIMAL_COMMA.fullmatch(text)
-    if has_thousands and has_decimals:
+def _plain_number(name: str, cell: str) -> Any:
+    if isinstance(cell, Cell):
+        try:
+            return cell.value
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
+    text = unicodedata.normalize("NFKC", cell).strip().casefold().replace("−", "-")
+    if text in ("", "nan", "na", "n/a", "null"):
+        return None
+    if EITHER.fullmatch(text) and "," in text:
         raise ValueError(
             f"{name} is ambiguous: write {text} with a decimal point or without the comma"
         )
-    if text in ("", "nan", "na", "n/a", "null"):
-        return None
-    return text.replace(",", "" if has_thousands else "." if has_decimals else ",")
+    if _SPACED.fullmatch(text):
+        return re.sub(r"[^\d-]", "", text)
+    with suppress(ValueError):
+        return float(text)
+    return next((n for point in ".," if (n := number_in(text, point)) is not None), text)
 
 
 def is_absent(value: object) -> bool:

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stanchion.common.files.stored import naming, replace_atomically, to_json, write_lock
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import naming, replace_atomically, to_json
 
 
 class RowLog:

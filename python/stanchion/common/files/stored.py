@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -18,11 +17,10 @@ from typing import IO, Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 OWNER_ONLY = 0o600
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -34,7 +32,7 @@ def naming(path: Path) -> Iterator[None]:
         # safetensors and tokenizers give the number only in their message.
         quoted = re.search(r"\(os error (\d+)\)", str(error))
         number = int(quoted[1]) if quoted else getattr(error, "errno", 0)
-        if number in _FULL:
+        if number in FULL_DISK:
             raise OSError(number, os.strerror(number), str(path)) from None
         raise
 
@@ -59,20 +57,6 @@ def replace_atomically(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
         draft.replace(place)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def write_lock(path: Path) -> Iterator[None]:
-    """Refuses a second run that would write the same file or folder."""
-    # Removing a lock file could let two runs lock different ones. So it stays, empty and out of
-    # the user's folder.
-    name = f"stanchion-{hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]}.lock"
-    try:
-        lock = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
-    except Timeout:
-        raise ValueError(f"{path} is being written by another run") from None
-    with lock:
-        yield
 
 
 def to_json(value: Any, *, indent: int | None = None) -> bytes:

@@ -8,18 +8,21 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
+from stanchion.common.files import workbooks
+from stanchion.common.files.cells import EITHER, Cell, Marks
 from stanchion.common.files.fields import Row, Value, plain_name, text_of
 
 MAX_LINE_CHARACTERS = 2**24
 MAX_JSON_CHARACTERS = 2**28
-MAX_WORKBOOK_BYTES = 2**30  # unpacked. Its texts are read whole.
 MAX_PARQUET_ROW_BYTES = 2**26
 MAX_ROWS_ABOVE_HEADER = 50
 _PARQUET_BYTES_AT_ONCE = 2**28
+_ENCODING_BYTES = 2**24
 _SEPARATORS = ",;\t|"
 _FENCE = "```"  # around a table that was copied from Markdown
 # XML parsers raise SyntaxError.
@@ -101,9 +104,9 @@ def read_texts(path: str | Path) -> Iterator[str]:
     if is_table(path):
         yield from parse_rows("text", path, lambda row: text_of(row, "text") or "", ["text"])
     else:
-        with _opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        with _opened(path) as file, io.TextIOWrapper(file, _encoding_of(file)) as text:
             while line := text.readline(MAX_LINE_CHARACTERS):  # a longer one comes in pieces
-                yield text_of({"text": line}, "text") or ""
+                yield text_of({"text": line.removeprefix("\ufeff")}, "text") or ""
 
 
 def suffix_of(path: Path) -> str:
@@ -129,12 +132,23 @@ def _is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _lines(file: IO[bytes], newline: str | None = None) -> Iterator[str]:
-    with io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline) as text:
+def _encoding_of(file: IO[bytes]) -> str:
+    """Of a text as spreadsheets save it. JSON is always UTF-8."""
+    from bs4 import UnicodeDammit
+
+    head = file.read(_ENCODING_BYTES) + file.readline(_ENCODING_BYTES)
+    file.seek(0)
+    whole_units = head + b"\0" * (len(head) % 2)
+    found = UnicodeDammit(whole_units, user_encodings=["utf-8", "windows-1252"], is_html=False)
+    return found.original_encoding or "utf-8"
+
+
+def _lines(file: IO[bytes], encoding: str = "utf-8", newline: str | None = None) -> Iterator[str]:
+    with io.TextIOWrapper(file, encoding, newline=newline) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
             if len(line) == MAX_LINE_CHARACTERS:
                 raise ValueError(f"line {number} is over {MAX_LINE_CHARACTERS:,} characters long")
-            yield line
+            yield line.removeprefix("\ufeff")
 
 
 def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -234,8 +248,25 @@ def _find_header(lines: Iterator[str], required: Layouts) -> tuple[int, str, str
 
 
 def _read_delimited(file: IO[bytes], required: Layouts) -> Iterator[Record]:
+    """A number such as 1.362 is read only when it is asked for, in the light of the whole file."""
+
+    def again() -> Iterator[Row]:
+        with _opened(path) as other:
+            yield from (fields for _, fields in _delimited(other, required)[1])
+
+    path = Path(file.name).absolute()
+    separator, records = _delimited(file, required)
+    marks = Marks(again, separator)
+    for record in records:
+        for column, cell in record.fields.items():
+            if cell and len(cell) < 12 and EITHER.fullmatch(text := cell.strip()):
+                record.fields[column] = Cell(cell, partial(marks.number, text, column))
+        yield record
+
+
+def _delimited(file: IO[bytes], required: Layouts) -> tuple[str, Iterator[Record]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    lines = _lines(file, newline="")
+    lines = _lines(file, _encoding_of(file), newline="")
     above, header, separator = _find_header(lines, required)
     taken: list[str] = []  # the lines of the row being read
     place, size = "", 0
@@ -271,35 +302,21 @@ def _read_delimited(file: IO[bytes], required: Layouts) -> Iterator[Record]:
                     ) from error
                 yield place, cells
 
-    return _below_header(rows(), required)
+    return separator, _below_header(rows(), required)
 
 
 def _read_workbook(file: IO[bytes], required: Layouts) -> Iterator[Record]:
-    import openpyxl
-
-    with zipfile.ZipFile(file) as archive:  # which never reads past a stated size
-        size = sum(part.file_size for part in archive.infolist())
-    if size > MAX_WORKBOOK_BYTES:
-        raise ValueError(
-            f"a workbook must unpack to at most {MAX_WORKBOOK_BYTES:,} bytes, got {size:,}; use CSV"
-        )
-    try:
-        workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    except KeyError as error:
-        raise zipfile.BadZipFile(error) from None
-    sheets = []
-    for sheet in workbook.worksheets:
-        sheet.reset_dimensions()  # some writers state a wrong size
-        top = islice(sheet.values, MAX_ROWS_ABOVE_HEADER)
-        if sheet.sheet_state == "visible" and any(_has_columns(row, required) for row in top):
-            sheets.append(sheet)
+    sheets = [
+        sheet
+        for sheet in workbooks.visible_sheets(file)
+        if any(_has_columns(row, required) for row in islice(sheet.values, MAX_ROWS_ABOVE_HEADER))
+    ]
     if not sheets:
         raise _no_header(required)
     if len(sheets) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in sheets)
         raise ValueError(f"the sheets {titles} all have {', '.join(required[0])}; keep one")
-    rows = ((f"row {number}", cells) for number, cells in enumerate(sheets[0].values, 1))
-    return _below_header(rows, required)
+    return _below_header(workbooks.rows_of(sheets[0]), required)
 
 
 def _read_parquet(file: IO[bytes], required: Layouts) -> Iterator[Record]:

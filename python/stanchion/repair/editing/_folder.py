@@ -13,7 +13,8 @@ from typing import Any
 
 from stanchion._options import DeviceMap
 from stanchion.common.files.folder import Folder, new_folder
-from stanchion.common.files.stored import naming, write_lock
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import naming
 from stanchion.common.lm.saving import load_whole, narrower_type, save_model
 from stanchion.common.progress import track
 from stanchion.repair.editing._answers import Answer, answers_of, written

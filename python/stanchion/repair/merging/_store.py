@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from stanchion.common.files.folder import Folder, new_folder, remove_drafts
-from stanchion.common.files.stored import naming, write_lock
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import naming
 from stanchion.repair.merging._shards import Shards, write_shards
 
 _KIND, _FORMAT_VERSION = "merge", 2

@@ -13,7 +13,8 @@ from stanchion._options import DeviceMap
 from stanchion.common.files.checkpoints import read_states, save_states
 from stanchion.common.files.dialogues import read_dialogues
 from stanchion.common.files.folder import new_folder, require_empty
-from stanchion.common.files.stored import digest, load_state, write_lock
+from stanchion.common.files.locks import write_lock
+from stanchion.common.files.stored import digest, load_state
 from stanchion.common.lm.fingerprints import fingerprint
 from stanchion.common.lm.loading import Model, decoder_blocks, linear_maps
 from stanchion.common.lm.saving import load_whole, narrower_type, save_model

@@ -1,5 +1,7 @@
 """What search and verification would be like after the switch."""
 
+import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -175,8 +177,30 @@ def _codes(labels: Any, queries: int, gallery_labels: Any, rows: int | None) -> 
         raise ValueError("gallery_labels must be given if, and only if, labels and a gallery are")
     own = as_labels("labels", labels, queries)
     others = own if rows is None else as_labels("gallery_labels", gallery_labels, rows)
+    if rows is not None:
+        own, others = _alike(own, others)
     codes = np.unique(np.concatenate([own, others]), return_inverse=True)[1]
     return codes[:queries], codes[queries:]
+
+
+def _alike(own: Any, others: Any) -> tuple[Any, Any]:
+    """A spreadsheet may have made 5 of 005. Labels that one file tells apart stay apart."""
+    spelled = [each.astype(str) for each in (own, others)]
+    names = [{label: _plain(label) for label in np.unique(each).tolist()} for each in spelled]
+    if all(len({*each.values()}) == len(each) for each in names):
+        spelled = [np.array([*map(n.get, s.tolist())]) for n, s in zip(names, spelled, strict=True)]
+    if (is_absent := ~np.isin(*spelled)).any():  # type: ignore[call-overload]
+        warnings.warn(
+            f"{is_absent.sum():,} of the {len(own):,} queries have a label that the gallery lacks, "
+            f"such as {own[is_absent].tolist()[0]!r}; they serve as impostors only",
+            stacklevel=4,
+        )
+    return spelled[0], spelled[1]
+
+
+def _plain(label: str) -> str:
+    number = re.fullmatch(r"0*(\d+)(\.0+)?", label := label.strip())
+    return number[1] if number else label.casefold()
 
 
 class _Trials:

@@ -18,7 +18,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from stanchion.common.files.fields import plain_name
-from stanchion.common.files.stored import replace_atomically
+from stanchion.common.files.stored import FULL_DISK, naming, replace_atomically
 from stanchion.serve.embeddings._vectors import MOST_COLUMNS, as_rows, spans
 
 _SUFFIXES = (".npy", ".safetensors", ".parquet")
@@ -99,6 +99,8 @@ def open_embeddings(path: Path) -> Stored:
         stored = read[suffix](path)
         as_rows("it", stored.rows)
     except (safetensors.SafetensorError, pa.ArrowException, EOFError, OSError) as error:
+        if getattr(error, "errno", None) in FULL_DISK:
+            raise
         raise ValueError(f"{path}: the file is damaged or is not {suffix}: {error}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
@@ -194,7 +196,7 @@ def _only(names: list[str], what: str) -> str:
 
 def _spooled(blocks: Iterable[NDArray[Any]]) -> NDArray[np.float32]:
     """As a mapped temporary file."""
-    with tempfile.TemporaryFile() as file:
+    with naming(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         width = 0
         for block in blocks:
             width = block.shape[1]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from stanchion._options import check_integer
 from stanchion.common.extras import require_extra
-from stanchion.common.files.stored import write_lock
+from stanchion.common.files.locks import write_lock
 from stanchion.serve.scheduling._predictor import LengthPredictor
 from stanchion.serve.scheduling._scheduler import GUARD_SECONDS, Scheduler
 

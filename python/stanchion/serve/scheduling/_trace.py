@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stanchion._options import check_number
+from stanchion.common.files.cells import EITHER, Cell
 from stanchion.common.files.fields import Row, count_of, key_of, number_of, text_of
 from stanchion.common.files.tables import read_table
 from stanchion.serve.scheduling._predictor import MAX_TOKENS, Prompt
@@ -36,6 +37,7 @@ _LAYOUTS = (
     _Layout("timestamp", "input_length", "output_length", 1e-3),  # Mooncake
     _Layout("queued_ts", "input_toks", "output_toks"),  # vLLM's runs in LLMServingSim
 )
+_EPOCHS, _LONGEST_SECONDS = (9e8, 5e9), 1e10  # the years 1998 to 2128, and three centuries
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[ T]+(\d\d?)(:.*?)( UTC)?")
 # With slashes, the day and the month could be either way round.
 _DAY_FIRST = re.compile(r"(\d\d?)(?:\.(\d\d?)\.|[ -]([a-z]{3})[a-z]*[ -])(\d{4}),?( .*)", re.I)
@@ -165,9 +167,21 @@ def _tokens(fields: Row, key: str, name: str) -> float:
     return number
 
 
+def _seconds_per_unit(key: str, number: float, layout: _Layout) -> float:
+    """Times since 1970 show their unit by their size."""
+    if abs(number) < _LONGEST_SECONDS:
+        return layout.seconds_per_unit
+    for unit in (1e-3, 1e-6, 1e-9):
+        if _EPOCHS[0] <= number * unit < _EPOCHS[1]:
+            return unit
+    raise ValueError(f"{key} must be in seconds, or be a time since 1970; got {number:.0f}")
+
+
 def _time(fields: Row, key: str, layout: _Layout) -> Any:
     """Seconds, or a date in UTC."""
     value = fields[key]
+    if isinstance(value, Cell) and not EITHER.fullmatch(value.strip()):  # from a workbook
+        value = value.value
     try:
         if isinstance(value, str) and (match := _DAY_FIRST.fullmatch(value.strip())):
             day, month, name, year, clock = match.groups()
@@ -186,7 +200,7 @@ def _time(fields: Row, key: str, layout: _Layout) -> Any:
             not is_date_like
             and (number := number_of({layout.time: value}, layout.time)) is not None
         ):
-            return number * layout.seconds_per_unit
+            return number * _seconds_per_unit(key, number, layout)
     raise ValueError(
         f"{key} must be a number, or a time with the year first such as 2024-03-01 18:15:46.5; "
         f"got {reprlib.repr(value)}"

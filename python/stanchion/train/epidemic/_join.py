@@ -15,7 +15,7 @@ import numpy as np
 from stanchion import ops
 from stanchion._options import RobustRule, check_choice, check_integer, check_number
 from stanchion.common.extras import require_extra
-from stanchion.common.files.stored import write_lock
+from stanchion.common.files.locks import write_lock
 from stanchion.common.progress import track
 from stanchion.train.epidemic._node import Node, Round
 from stanchion.train.epidemic._peers import Peer, index_of, is_loopback, plain_address, read_peers
@@ -45,6 +45,7 @@ def join(
     patience: float = PATIENCE,
     checkpoint: str | Path | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    version: str | None = None,
     seed: int | None = None,
     on_round: Callable[[Round], object] | None = None,
     progress: bool = False,
@@ -62,6 +63,8 @@ def join(
         timeout: Seconds for one call. Half of them are left for sending the model.
         patience: Seconds to wait for a peer that is yet to start, or that says it is busy.
         checkpoint: A file that is written every `checkpoint_seconds`, and resumed if it exists.
+            That of another model, optimiser, set of data or network is refused.
+        version: Of your code, such as a hash of it. A checkpoint of another is refused too.
         seed: Makes the run equal `simulate`'s. Whoever knows it knows whom the node will pull, so
             by default it is random and secret.
         on_round: Called after each round.
@@ -81,7 +84,7 @@ def join(
     require_extra("cluster")
     # A DataLoader's workers never use gRPC, which would print a line each time that they fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    from stanchion.train.epidemic._checkpoint import load_checkpoint, save_checkpoint
+    from stanchion.train.epidemic._checkpoint import load_checkpoint, run_of, save_checkpoint
     from stanchion.train.epidemic._client import Terms
     from stanchion.train.epidemic._network import Network
     from stanchion.train.epidemic._tls import Credentials
@@ -107,9 +110,12 @@ def join(
     with ExitStack() as stack:
         if checkpoint is not None:
             stack.enter_context(write_lock(Path(checkpoint)))
+            run = run_of(node, plan, rule, version)
+            if Path(checkpoint).exists():
+                done = load_checkpoint(Path(checkpoint), node, name, run)
+            if done > plan.rounds:
+                raise ValueError(f"{checkpoint} is of round {done:,}, past the last one")
         stack.enter_context(network.listening(address))
-        if checkpoint is not None and Path(checkpoint).exists():
-            done = load_checkpoint(Path(checkpoint), node, name)
         training = _train(trainer, network, plan, members, index, seed, rule, done)
         for result in track(
             training, name, total=plan.rounds, done=done, unit="round", progress=progress
@@ -120,7 +126,7 @@ def join(
                 on_round(result)
             is_due = time.monotonic() - saved_at >= checkpoint_seconds
             if checkpoint is not None and (is_due or result.number == plan.rounds):
-                save_checkpoint(Path(checkpoint), node, name, result.number)
+                save_checkpoint(Path(checkpoint), node, name, result.number, run)
                 saved_at = time.monotonic()
         network.outlast([other for other in range(plan.nodes) if other != index])
     return rounds
