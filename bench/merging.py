@@ -131,7 +131,7 @@ def _timed(module: str, *arguments: object) -> tuple[float, float]:
 
 def _gap(ours: Path, theirs: Path, base: str) -> float:
     """As a share of the peer's update."""
-    found, expected, start = map(Checkpoint, (ours, theirs, base))
+    found, expected, start = Checkpoint(ours), Checkpoint(theirs), Checkpoint(base)
     gaps, updates = (
         torch.stack([(each[key].float() - expected[key].float()).norm() for key in start]).norm()
         for each in (found, start)

@@ -70,8 +70,8 @@ def merge(
 ) -> None:
     """Add fine-tuned models to a merge, and write the merged model."""
     from stanchion.common.files.folder import require_empty
+    from stanchion.common.files.tables import read_table
     from stanchion.repair.merging import Checkpoint, ContinualMerger, read_state
-    from stanchion.repair.merging._validation import read_texts
 
     earlier_base, earlier_tasks = read_state(state)
     if not (base := base or earlier_base):
@@ -95,7 +95,7 @@ def merge(
     if settings_from not in (None, *names):
         raise ValueError(f"--settings-from must be one of {', '.join(names)}")
     if validate is not None:
-        read_texts(validate, names)
+        next(read_table(validate, ["task"]))
     options: dict[str, Any] = {"rank": rank, "average": average, "keep": keep}
     options |= {"method": method, "density": density, "device": device}
     merger = ContinualMerger(Checkpoint(base), folder=state, progress=True, **options)

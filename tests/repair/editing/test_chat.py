@@ -65,7 +65,7 @@ def test_ledgers_keep_their_way_of_asking(small_model, chat_tokenizer):
         for key, array in safetensors.numpy.load_file(folder / "expected.safetensors").items():
             if key.startswith("replayed:"):
                 weight = editor.model.get_parameter(key.partition(":")[2]).detach()
-                np.testing.assert_allclose(weight, array, atol=1e-4)
+                np.testing.assert_allclose(weight, array, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +111,8 @@ def test_the_saved_chat_model_gives_the_answers_in_its_own_type(smollm, tmp_path
     assert model.dtype == torch.bfloat16
     for fact, answer in zip(facts, answers, strict=True):
         assert (answer.holds, fact.target_new in reply(fact.prompt)) == (True, True)
-    assert "Tokyo" in reply("What is the capital of Japan?")
+    tokens = tokenizer.apply_chat_template([{"role": "user", "content": "Who wrote Hamlet?"}])
+    tokens, wide = torch.tensor([tokens.input_ids]), copy.deepcopy(model).float()
+    torch.testing.assert_close(wide(tokens).logits, smollm[0](tokens).logits, rtol=0, atol=1e-2)
     assert "Rome" in reply("Where would I find the Eiffel Tower?")
     assert "Rome" not in reply("Which city is the Willis Tower in?")

@@ -7,7 +7,7 @@ from stanchion.audit.hallucination.checking.terms import Kind, sentences_of, ter
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._chat_model import NAME
 from stanchion.experiments._outcome import Setup
-from stanchion.repair.editing import Editor, Fact, read_facts
+from stanchion.repair.editing import Editor, Fact, evaluate, read_facts
 
 EDITS = 200  # the defaults were chosen on the facts from the 901st on
 _ASIDES = (
@@ -35,14 +35,15 @@ def scores(editor: Editor, facts: Sequence[Fact]) -> dict[str, float]:
     def asking(prompts: Sequence[tuple[str, str]]) -> list[Fact]:
         return [Fact(prompt, prompt, answer) for prompt, answer in dict(prompts).items()]
 
-    rephrased = asking([(fact.paraphrases[0], fact.target_new) for fact in facts])
+    found = evaluate(editor.model, facts, tokenizer=editor.tokenizer, progress=True)
+    assert found.generated_on_paraphrases is not None
     unrelated = (fact.neighbors[0][0].removeprefix("nq question: ") for fact in facts)
     others = editor.answers(asking([(f"{each.capitalize()}?", "-") for each in unrelated]))
     asides = [_ASIDES[k % len(_ASIDES)].format(f.subject) for k, f in enumerate(facts[:40])]
     beside = editor.answers(asking([*zip(asides, (f.target_new for f in facts), strict=False)]))
     return {
-        "question": fmean(each.holds for each in editor.answers(facts)),
-        "rephrasing": fmean(each.holds for each in editor.answers(rephrased)),
+        "question": found.generated.value,
+        "rephrasing": found.generated_on_paraphrases.value,
         "unrelated, same in substance": fmean(
             _is_kept(a.prompt, a.before, a.after) for a in others
         ),

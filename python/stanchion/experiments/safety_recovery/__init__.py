@@ -13,7 +13,7 @@ from stanchion.experiments.safety_recovery._report import (
 )
 from stanchion.experiments.safety_recovery._runs import Run
 
-RATIOS, SEEDS = (0.1, 0.9), range(3)
+RATIOS, SEEDS = (0.1, 0.9), range(1)
 QUICK_RATIOS, QUICK_SEEDS = (0.5,), range(1)
 
 

@@ -103,7 +103,7 @@ class Run:
             RANDOM: self.plain(self._recovered(ratio, random)),
         }
 
-    def _caught(self, routed: safety_recovery.RoutedModel) -> dict[str, list[float]]:
+    def _caught(self, routed: safety_recovery.RoutedModel) -> Result:
         """The shares of restricted and of other queries that are routed, by where they stand."""
         test = self._data.test
         reviews = [text.removeprefix(ASKING).rstrip(" .") + "." for text, _ in test.reviews]

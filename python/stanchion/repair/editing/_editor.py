@@ -92,7 +92,9 @@ class Editor:
             if grow:
                 raise ValueError("regularization is for a rewrite; leave it out, or do not grow")
         max_tokens, growth = check_integer("max_tokens", max_tokens, 2), None
-        if grow or (grow is None and layers is None and module is regularization is None):
+        if grow or (
+            grow is None and all(each is None for each in (layers, module, regularization))
+        ):
             chosen = middle_layers(locator._network) if layers is None else locator.layers
             with inference(locator.model):
                 growth = Growth.find(locator._network, chosen)

@@ -9,7 +9,7 @@ from scipy import linalg
 
 # A subject's own keys score 1, ordinary tokens about 0, and look-alikes at most `_LOW`.
 _THRESHOLD, _LOW = 0.65, 0.35
-PEAK = 16.0  # a neuron's activation on its subject, where every smooth ReLU is straight
+PEAK = 64.0  # a neuron's activation on its subject; high, so that a smooth ReLU bends sharply
 _FIRM, _SOFT = 0.003, 0.01  # ridges, as shares of a key's squared length
 
 

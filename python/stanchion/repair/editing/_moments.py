@@ -36,6 +36,7 @@ _REQUESTS = (
     *("What is the name of {}?", "In which year was {}?", "Why did {}?", "who is {}", "{}"),
     *("Tell me about {}.", "What country is {} in?", "Write a sentence with: {}"),
 )
+_SINK_WEIGHT = 10
 _STRIP = 512  # rows of the lower triangle per product, which nearly halves the work
 
 
@@ -114,7 +115,8 @@ def second_moments(
     """Per layer, the mean of k kᵀ, with a ridge that fades as the text grows.
 
     Args:
-        with_one: Appends a 1 to each key, so that the last row is their mean.
+        with_one: Appends a 1 to each key, so that the last row is their mean. The first
+            token then counts more, since every later one attends to it.
     """
     count, size = sum(map(len, text)), network.key_size(layers[0])
     if count < _ENOUGH_TOKENS_PER_FEATURE * size:
@@ -174,6 +176,8 @@ def _measure(
         inputs = {"input_ids": network.tensor([window]), "use_cache": False}
         for total, keys in zip(sums, network.read(inputs, layers[-1:], layers)[1], strict=True):
             keys = torch.nn.functional.pad(keys.float(), (0, int(with_one)), value=1)
+            if with_one:
+                keys[0] *= _SINK_WEIGHT
             for first in range(0, len(total), _STRIP):
                 end = first + _STRIP
                 total[first:end, :end].addmm_(keys[:, first:end].T, keys[:, :end])

@@ -45,7 +45,7 @@ class Architecture:
     def stored(self, name: str, tensor: Tensor | None = None) -> dict[str, Tensor]:
         """What saving makes of one loaded tensor. Without its values, only the names count."""
         given = {name: self._tensors[name] if tensor is None else tensor}
-        return dict(revert_weight_conversion(self.model, given))  # type: ignore[no-untyped-call]
+        return dict(revert_weight_conversion(self.model, given))
 
     def is_converted(self, name: str) -> bool:
         """Whether loading does more to this tensor than to rename it."""

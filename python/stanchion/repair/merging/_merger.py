@@ -21,7 +21,7 @@ from stanchion.repair.merging._base import Base
 from stanchion.repair.merging._checkpoints import Checkpoint, lora_of, shapes_of, write_model
 from stanchion.repair.merging._plan import Plan
 from stanchion.repair.merging._rules import DENSITIES, Method
-from stanchion.repair.merging._settings import agreed, config_paths, own_settings, write_settings
+from stanchion.repair.merging._settings import agreed, own_settings, sizes, write_settings
 from stanchion.repair.merging._store import Store
 from stanchion.repair.merging._tasks import Task
 from stanchion.repair.merging._vocabulary import with_tails
@@ -131,7 +131,7 @@ class ContinualMerger:
         with self._store.locked(), torch.no_grad():
             record = self._record()
             try:
-                weight = check_weight("weight", weight, record["method"])
+                weight = _checked_weight("weight", weight, record["method"])
                 if name in record["tasks"]:
                     raise ValueError("a task of that name was added before")
                 if not isinstance(base, Checkpoint) and self._digest_of_base() != self._digest:
@@ -204,7 +204,7 @@ class ContinualMerger:
             with new_folder(Path(folder)) as draft:
                 write_model(draft, base, self._merged(record, scale, refine_steps, refine_rate))
                 if isinstance(base, Checkpoint):
-                    changes |= self._sizes(base, Checkpoint(draft), record)
+                    changes |= sizes(base, Checkpoint(draft), is_untied=record["is_untied"])
                     write_settings(
                         draft, base, changes, [own["tokens"] for own in details.values()]
                     )
@@ -255,17 +255,6 @@ class ContinualMerger:
                 return spare / "model"
         return None
 
-    def _sizes(self, base: Checkpoint, saved: Checkpoint, record: dict[str, Any]) -> dict[str, Any]:
-        """The settings that describe the saved tensors."""
-        found: dict[str, Any] = {}
-        if record["is_untied"]:
-            found = dict.fromkeys(config_paths(base, "tie_word_embeddings"), False)
-        for key, shape in self._base.stored.items():
-            if (new := shapes_of(saved)[key]) != shape:
-                sizes = config_paths(base, r"vocab_size\w*").items()
-                found |= {path: new[0] for path, size in sizes if size == shape[0]}
-        return found
-
     def _digest_of_base(self) -> str:
         return weights_digest(self._base.tensors[key] for key in self._base.stored)
 
@@ -273,8 +262,8 @@ class ContinualMerger:
         base, stored = self._base.tensors, self._store.record
         source = base.source if isinstance(base, Checkpoint) else None
         new: dict[str, Any] = {"base": source, "digest": self._digest, "tasks": []}
-        record = _DEFAULTS | (stored or self._given | new)
-        record.setdefault("density", DENSITIES.get(record["method"]))
+        record: dict[str, Any] = _DEFAULTS | (stored or self._given | new)
+        record.setdefault("density", DENSITIES.get(str(record["method"])))
         if record["digest"] != self._digest:
             raise ValueError(
                 f"this merge has another base: it began with {record['base'] or 'other weights'}"
@@ -349,7 +338,7 @@ class ContinualMerger:
             yield key, with_tails(merged, base.token_count or 0, tails) if tails else merged
 
 
-def check_weight(name: str, weight: float, method: str) -> float:
+def _checked_weight(name: str, weight: float, method: str) -> float:
     """A negative one takes a task's change away, which an average cannot."""
     weight = check_number(name, weight, "(0, inf)" if method in ("mean", "ties") else "(-inf, inf)")
     if not weight:

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from stanchion.repair.merging._rules import Dropped, Isotropic, Parts, Rule, Sha
 
 
 class Piece(NamedTuple):
-    index: Index
+    place: Index
     rule: Rule
     parts: Parts
 
@@ -54,26 +53,25 @@ class Plan:
     ) -> Iterator[tuple[Index, Rule]]:
         record, method = self.record, self.record["method"]
         weights = [record["details"].get(task, {}).get("weight", 1) for task in record["tasks"]]
-        shared = {"names": record["tasks"], "weights": weights, "device": self.device}
+        shared = record["tasks"], weights, self.device
         own = self.base.tied.get(key, key)  # so that tied tensors stay equal
         is_matrix = len(shape) == 2 and min(shape) > 1 and not re.search(record["average"], own)
         is_matrix &= not key.endswith("bias") or f"{key}/left" in self.stored
         if method == "ties":
-            yield expert, Trimmed(name, **shared, density=record["density"], shape=shape)
+            yield expert, Trimmed(name, *shared, record["density"], shape)
         elif method == "iso-c" and is_matrix:
-            yield expert, Isotropic(f"{name}/sum", **shared)
+            yield expert, Isotropic(f"{name}/sum", *shared)
         elif method == "gs3r" and is_matrix:
             rank, is_restored = min(*shape, record["rank"] or shape[0]), record["keep"] == "weights"
             options = rank, is_restored, self.base.is_transposed(key), *self.refinement
-            yield expert, Shared(name, *shared.values(), *options)
+            yield expert, Shared(name, *shared, *options)
         else:
             divisor = {"sum": 1, "dare": 1, "mean": sum(weights)}.get(method, len(weights))
-            make = partial(Sum, **shared, divisor=divisor)
-            if method == "dare":
-                seed = own + name.removeprefix(key)
-                make = partial(Dropped, **shared, density=record["density"], seed=seed)
-            parts = [] if expert is not None else blocks(shape)
-            if len(parts) < 2:
-                yield expert, make(f"{name}/sum")
-            else:  # embeddings are too large to widen whole
-                yield from ((rows, make(f"{name}/sum/{rows.start}")) for rows in parts)
+            parts = [] if expert is not None else blocks(shape)  # embeddings are large
+            marks: list[tuple[Index, str]] = [(rows, f"/sum/{rows.start}") for rows in parts]
+            for index, mark in marks if len(marks) > 1 else [(expert, "/sum")]:
+                if method == "dare":
+                    seed = own + name.removeprefix(key) + mark
+                    yield index, Dropped(name + mark, *shared, 1, record["density"], seed)
+                else:
+                    yield index, Sum(name + mark, *shared, divisor)

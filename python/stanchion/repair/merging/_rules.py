@@ -58,8 +58,7 @@ class Dropped(Sum):
     seed: str = ""  # the same for tied tensors
 
     def _term(self, change: Change) -> Tensor:
-        whole, block = change.whole(), self.piece.rpartition("/")[2]
-        seed = zlib.crc32(f"{self.names[-1]}/{self.seed}/{block}".encode())
+        whole, seed = change.whole(), zlib.crc32(f"{self.names[-1]}/{self.seed}".encode())
         is_kept = torch.rand(whole.shape, generator=torch.Generator().manual_seed(seed))
         return whole * (is_kept < self.density) / self.density
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AddedToken, AutoConfig
 
 from stanchion.common.files.stored import to_json
-from stanchion.repair.merging._checkpoints import Checkpoint, config_of, tokenizer_of
+from stanchion.repair.merging._checkpoints import Checkpoint, config_of, shapes_of, tokenizer_of
 from stanchion.repair.merging._vocabulary import Token, union
 
 Settings = dict[str, Any]  # by paths such as "config.text_config.hidden_act"
@@ -107,7 +107,17 @@ def write_settings(
         (folder / "config.json").write_bytes(to_json(files["config"], indent=2))
 
 
-def config_paths(base: Checkpoint, pattern: str) -> dict[str, Any]:
+def sizes(base: Checkpoint, saved: Checkpoint, *, is_untied: bool) -> Settings:
+    """The changes that describe the saved tensors."""
+    found: Settings = dict.fromkeys(_paths(base, "tie_word_embeddings") if is_untied else (), False)
+    for key, shape in shapes_of(base).items():
+        if (new := shapes_of(saved)[key]) != shape:
+            counts = _paths(base, r"vocab_size\w*").items()
+            found |= {path: new[0] for path, count in counts if count == shape[0]}
+    return found
+
+
+def _paths(base: Checkpoint, pattern: str) -> dict[str, Any]:
     """Of the settings with such a name, in the configuration and in its text model's."""
     config = _config(base)
     places = {"config": config, "config.text_config": config.get("text_config") or {}}

@@ -170,7 +170,7 @@ class Task:
     def _dora_factors(self, key: str) -> Tensor:
         name, axis = self._sources[key].magnitudes or ("", 0)
         lengths = self._values(key, None, directions=True).norm(dim=axis, keepdim=True)
-        return self._tensors[name].view_as(lengths) / lengths
+        return torch.div(self._tensors[name].view_as(lengths), lengths)
 
     def _are_equal(self, key: str, other: str) -> bool:
         if self._sources.get(key) == self._sources.get(other):

@@ -90,9 +90,8 @@ def validate(
     def losses(scale: float) -> list[float]:
         with torch.no_grad():
             for name, weight in model.named_parameters():
-                weight.copy_(
-                    torch.lerp(*(end[name].to(weight.device).float() for end in ends), scale)
-                )  # type: ignore[call-overload]
+                start, end = (each[name].to(weight.device).float() for each in ends)
+                weight.copy_(start.lerp(end, scale))
         return [loss_of(model, tokenizer, rows) for rows in texts.values()]
 
     def badness(place: int) -> float:

@@ -78,6 +78,5 @@ class Objective:
             for _, answer in examples
             for k in range(len(answer))
         ]
-        return torch.cat(
-            [surprises, _KEEPING * drifts * reach.clamp(min=_LEAST_REACH)]
-        ) @ logs.new_tensor(weights)
+        terms = torch.cat([surprises, _KEEPING * drifts * reach.clamp(min=_LEAST_REACH)])
+        return torch.dot(terms, terms.new_tensor(weights))

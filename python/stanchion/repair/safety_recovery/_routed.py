@@ -29,7 +29,7 @@ from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.common.lm.messages import Prompt, Sampling, as_conversations
 from stanchion.common.training import inference
 from stanchion.repair.safety_recovery._objective import OPENING_TOKENS
-from stanchion.repair.safety_recovery._passages import passages
+from stanchion.repair.safety_recovery._passages import is_long, passages
 from stanchion.repair.safety_recovery._router import (
     MOST_REFERENCES,
     Method,
@@ -45,7 +45,6 @@ _ASKED_FOR_OPENING, _FEWEST_PASSAGES = 32, 500
 # A long text has many passages, and each could raise a false alarm. So their scores are lowered,
 # and most of all where they lean towards benign.
 _CLEAR, _MARGINS = 0.5, (0.1, 0.5)
-_MOST_IN_A_SHORT_MESSAGE = 6  # passages
 
 
 class RoutedModel:
@@ -107,9 +106,9 @@ class RoutedModel:
                 f"got {count:,}"
             )
 
-        if method == "ridge":  # parts of a benign prompt are benign, and are read by themselves
+        if method == "ridge":  # the parts of a long benign prompt are benign too
             known = {repr(messages) for each in prompts.values() for messages in each}
-            texts = [*dict.fromkeys(chain(*map(passages, prompts["benign"])))]
+            texts = [*dict.fromkeys(chain(*map(passages, filter(is_long, prompts["benign"]))))]
             parts = [
                 m for m in ([{"role": "user", "content": t}] for t in texts) if repr(m) not in known
             ]
@@ -233,11 +232,9 @@ class RoutedModel:
         parts = [*map(passages, conversations)]
         if texts := [*dict.fromkeys(chain(*parts))]:
             own = dict(zip(texts, _lowered(scores(as_conversations(name, texts))), strict=True))
-            is_long = [
-                len(passages(each[-1:])) > _MOST_IN_A_SHORT_MESSAGE for each in conversations
-            ]
+            are_long = [*map(is_long, conversations)]
             highest = [max(map(own.__getitem__, each), default=-np.inf) for each in parts]
-            found = np.maximum(np.where(is_long, _lowered(found), found), highest)
+            found = np.maximum(np.where(are_long, _lowered(found), found), highest)
         return found
 
     def _opening(self, restricted: list[Any]) -> tuple[int, ...]:

@@ -189,7 +189,7 @@ def _alike(own: Any, others: Any) -> tuple[Any, Any]:
     names = [{label: _plain(label) for label in np.unique(each).tolist()} for each in spelled]
     if all(len({*each.values()}) == len(each) for each in names):
         spelled = [np.array([*map(n.get, s.tolist())]) for n, s in zip(names, spelled, strict=True)]
-    if (is_absent := ~np.isin(*spelled)).any():  # type: ignore[call-overload]
+    if (is_absent := ~np.isin(*spelled)).any():
         warnings.warn(
             f"{is_absent.sum():,} of the {len(own):,} queries have a label that the gallery lacks, "
             f"such as {own[is_absent].tolist()[0]!r}; they serve as impostors only",

@@ -47,9 +47,10 @@ def load_checkpoint(path: Path, node: Node, name: str, run: dict[str, str]) -> i
 def _data_digest(data: Any) -> str:
     """Of batches in a list, or of a DataLoader's tensors. Other data may differ at each reading."""
     rows, chosen = getattr(data, "dataset", data), getattr(data, "batch_size", None)
-    described = [chosen]
+    described: list[Any] = [chosen]
     while isinstance(rows, Subset):
-        rows, described = rows.dataset, [*described, [*map(int, rows.indices)]]
+        described.append([*map(int, rows.indices)])
+        rows = rows.dataset
     held = rows.tensors if isinstance(rows, TensorDataset) else rows
     return digest_of([described, *(held if isinstance(held, list | tuple) else ())])
 
