@@ -58,7 +58,8 @@ def test_any_history_gives_the_weights_of_one_call(make_editor, facts):
 def test_gates_open_for_their_own_subject_alone_in_any_order():
     rng = np.random.default_rng(0)
     mean, spread = 3 * rng.normal(size=300), rng.uniform(0.1, 3, 300)
-    ordinary = np.hstack([mean + spread * rng.normal(size=(6000, 300)), np.ones((6000, 1))])
+    ordinary = np.hstack([mean + spread * rng.normal(size=(6000, 300)), np.ones((6000, 2))])
+    ordinary[:10, :-2], ordinary[10:, -1] = 0.3 * spread * rng.normal(size=300) - 0.1 * mean, 0
     centres = rng.normal(size=(12, 300))
     centres[1] = centres[0] + 0.4 * rng.normal(size=300)  # a look-alike that is edited too
     keys = mean + spread * (centres[:, None] + 0.1 * rng.normal(size=(12, 9, 300)))
@@ -73,7 +74,7 @@ def test_gates_open_for_their_own_subject_alone_in_any_order():
 
     found = rows(Gates(moment), range(12))
     np.testing.assert_allclose(activations(keys[:, 8]), np.eye(12), atol=0.1)
-    assert not activations(ordinary[:, :-1]).any()
+    assert not activations(ordinary[:, :-2]).any()
     assert not activations(decoys[:, 0]).any()
     stepwise = Gates(moment)
     for names in ([1, 5], [0, 1, 5], [0, 7], range(12), [0, 3]):

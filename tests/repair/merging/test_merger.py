@@ -232,6 +232,14 @@ def test_the_second_format_opens(method, expected):
     assert merger.merged()["w"].tolist() == expected
 
 
+def test_a_large_tensor_of_one_row_keeps_the_name_that_the_first_format_gave_it():
+    merger = ContinualMerger(base := {"positions": torch.zeros(1, 3)})
+    merger.add("a", {"positions": torch.ones(1, 3)})
+    merger._store.tensors["positions/sum/0"] = merger._store.tensors.pop("positions/sum")
+    merger.add("b", {"positions": base["positions"] + torch.arange(3)})
+    assert merger.merged()["positions"].tolist() == [[0.5, 1, 1.5]]
+
+
 def test_the_users_own_folders_are_never_removed(tmp_path):
     (tmp_path / "state").mkdir()
     merger = ContinualMerger(layered(0), folder=tmp_path / "state")

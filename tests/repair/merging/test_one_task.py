@@ -168,6 +168,19 @@ def test_a_head_that_one_task_unties_keeps_the_others_changes(merge, method, tmp
         torch.testing.assert_close(first["lm_head.weight"], expected)
 
 
+def test_an_adapters_end_token_stops_the_merge_despite_the_bases_older_files(merge, tmp_path):
+    (tmp_path / "base" / "special_tokens_map.json").write_text('{"eos_token": "<s>"}')
+
+    def change(_, tokenizer):
+        tokenizer.eos_token = "!"
+
+    merge("a", {"a": change}).save_model(out := tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    assert tokenizer.eos_token == "!"
+    stops = Checkpoint(out)._json("generation_config.json")["eos_token_id"]
+    assert stops == [0, tokenizer.eos_token_id]
+
+
 def test_tasks_that_disagree_are_refused_until_one_is_chosen(merge, tmp_path):
     changes = {"a": lambda *_: None, "b": lambda *both: changed(*both, "settings")}
     merger = merge("ab", changes)

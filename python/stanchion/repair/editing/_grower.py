@@ -79,7 +79,7 @@ class Grower:
                 _moments.as_read(locator._encoder, windows),
                 cache,
                 progress,
-                with_one=True,
+                with_marks=True,
             )
         own = {"growth": (growth.setting, growth.own), "rest_digest": rest_digest(locator)}
         ledger = Ledger.start(locator, moments, limits, regularization=None, weights=[], **own)

@@ -36,7 +36,6 @@ _REQUESTS = (
     *("What is the name of {}?", "In which year was {}?", "Why did {}?", "who is {}", "{}"),
     *("Tell me about {}.", "What country is {} in?", "Write a sentence with: {}"),
 )
-_SINK_WEIGHT = 10
 _STRIP = 512  # rows of the lower triangle per product, which nearly halves the work
 
 
@@ -110,13 +109,13 @@ def second_moments(
     cache: Path | None,
     progress: bool,
     *,
-    with_one: bool = False,
+    with_marks: bool = False,
 ) -> list[Matrix]:
     """Per layer, the mean of k kᵀ, with a ridge that fades as the text grows.
 
     Args:
-        with_one: Appends a 1 to each key, so that the last row is their mean. The first
-            token then counts more, since every later one attends to it.
+        with_marks: Appends to each key a 1, and whether it is a text's first. So the last two rows
+            give the mean of all keys, and that of the first ones.
     """
     count, size = sum(map(len, text)), network.key_size(layers[0])
     if count < _ENOUGH_TOKENS_PER_FEATURE * size:
@@ -135,7 +134,7 @@ def second_moments(
         with suppress(OSError, ValueError):  # absent or damaged, so measured again
             found[layer] = unpack(load_state(path, _KIND, _FORMAT_VERSION)[1]["moment"])
     if missing := [layer for layer in layers if layer not in found]:
-        measured = _measure(network, missing, text, progress, with_one)
+        measured = _measure(network, missing, text, progress, with_marks)
         found.update(zip(missing, measured, strict=True))
         try:
             for layer in paths.keys() & missing:
@@ -166,18 +165,21 @@ def unpack(packed: Matrix) -> Matrix:
 
 
 def _measure(
-    network: Network, layers: Sequence[int], text: list[Tokens], progress: bool, with_one: bool
+    network: Network, layers: Sequence[int], text: list[Tokens], progress: bool, with_marks: bool
 ) -> Iterable[Matrix]:
     sums = [
-        torch.zeros(2 * [network.key_size(k) + with_one], device=network.site(k).weight.device)
+        torch.zeros(
+            2 * [network.key_size(k) + 2 * with_marks], device=network.site(k).weight.device
+        )
         for k in layers
     ]
     for window in track(text, "Key statistics", unit="window", progress=progress):
         inputs = {"input_ids": network.tensor([window]), "use_cache": False}
         for total, keys in zip(sums, network.read(inputs, layers[-1:], layers)[1], strict=True):
-            keys = torch.nn.functional.pad(keys.float(), (0, int(with_one)), value=1)
-            if with_one:
-                keys[0] *= _SINK_WEIGHT
+            keys = keys.float()
+            if with_marks:
+                keys = torch.nn.functional.pad(keys, (0, 2), value=1)
+                keys[1:, -1] = 0
             for first in range(0, len(total), _STRIP):
                 end = first + _STRIP
                 total[first:end, :end].addmm_(keys[:, first:end].T, keys[:, :end])

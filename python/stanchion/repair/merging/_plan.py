@@ -63,13 +63,14 @@ class Plan:
             yield expert, Isotropic(f"{name}/sum", *shared)
         elif method == "gs3r" and is_matrix:
             rank, is_restored = min(*shape, record["rank"] or shape[0]), record["keep"] == "weights"
-            options = rank, is_restored, self.base.is_transposed(key), *self.refinement
-            yield expert, Shared(name, *shared, *options)
+            (steps, rate), is_transposed = self.refinement, self.base.is_transposed(key)
+            yield expert, Shared(name, *shared, rank, is_restored, is_transposed, steps, rate)
         else:
             divisor = {"sum": 1, "dare": 1, "mean": sum(weights)}.get(method, len(weights))
             parts = [] if expert is not None else blocks(shape)  # embeddings are large
             marks: list[tuple[Index, str]] = [(rows, f"/sum/{rows.start}") for rows in parts]
-            for index, mark in marks if len(marks) > 1 else [(expert, "/sum")]:
+            is_large = len(parts) > 1 or f"{name}/sum/0" in self.stored
+            for index, mark in marks if is_large else [(expert, "/sum")]:
                 if method == "dare":
                     seed = own + name.removeprefix(key) + mark
                     yield index, Dropped(name + mark, *shared, 1, record["density"], seed)

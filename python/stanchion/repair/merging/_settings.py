@@ -21,7 +21,7 @@ Settings = dict[str, Any]  # by paths such as "config.text_config.hidden_act"
 _IGNORED = re.compile(
     r".*\.(_\w*|transformers_version|(torch_)?dtype|use_cache|architectures|auto_map|model_type"
     r"|\w*(dropout|pdrop|layerdrop)\w*|initializer_range|tie_word_embeddings|vocab_size\w*"
-    r"|output_\w+|return_dict|id2label|label2id|problem_type|cache_implementation)"
+    r"|output_\w+|return_dict|cache_implementation)"
 )
 _MINOR = re.compile(r".*\.(pad|unk)_token(_id)?")  # where tasks differ, any of them will do
 _OF_TOKENIZER = ("chat_template", "bos_token", "eos_token", "pad_token", "unk_token")
@@ -79,9 +79,10 @@ def write_settings(
             tokenizer.add_tokens(AddedToken(**{k: v for k, v in token.items() if k != "id"}))
         for name, value in own.items():
             setattr(tokenizer, name, value)
-        if "chat_template" in own:  # a processor would prefer the first
-            for name in ("chat_template.json", "chat_template.jinja"):
-                (folder / name).unlink(missing_ok=True)
+        # Saving leaves these older files, and loading would prefer them.
+        stale = ["chat_template.json", "chat_template.jinja"] * ("chat_template" in own)
+        for name in ("special_tokens_map.json", "added_tokens.json", *stale):
+            (folder / name).unlink(missing_ok=True)
         tokenizer.save_pretrained(folder)
     numbers = tokenizer.get_vocab() if any(tokens) else {}
     files = {"config": _config(base), "generation": _generation(base)}
@@ -133,6 +134,8 @@ def _settings(checkpoint: Checkpoint, like: Checkpoint | None = None) -> Setting
     config, known = _config(checkpoint), _config(like or checkpoint)
     if "text_config" in known and config and "text_config" not in config:  # tuned without images
         config = {"text_config": config}
+    if config.get("architectures") != known.get("architectures"):  # so it has another head
+        config = {k: v for k, v in config.items() if k not in ("id2label", "label2id")}
     found = dict(_flat("config", config, known))
     if config or checkpoint._json("generation_config.json"):
         found |= {f"generation.{k}": value for k, value in _generation(checkpoint).items()}
