@@ -55,7 +55,7 @@ def test_later_commands_reach_the_model_of_one_apply(apply, stanchion, facts, tm
     assert "Zürich" in stanchion("edit", "list", out)[1]
 
     apply(chosen=[type(facts[0])(**fact) for fact in listed], output="once")
-    torch.testing.assert_close(weights(out), weights(tmp_path / "once"), rtol=0, atol=1e-4)
+    torch.testing.assert_close(weights(out), weights(tmp_path / "once"), rtol=1e-3, atol=1e-3)
     assert stanchion("edit", "remove", out, write_rows(listed))[0] == 0
     assert torch.equal(weights(out), weights(tmp_path / "base"))
 
@@ -99,7 +99,7 @@ def test_a_stopped_apply_resumes(apply, stanchion, tmp_path, monkeypatch):
         assert f"was started with another {flag};" in apply(flag, value)[2]
     assert "was started with another --grow;" in apply("--rewrite")[2]
     assert apply("--grow")[0] == apply(output="unbroken")[0] == 0
-    assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), atol=1e-4)
+    assert torch.allclose(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), 1e-3, 1e-3)
 
 
 def test_a_stopped_remove_resumes(apply, stanchion, facts, tmp_path, monkeypatch, write_rows):

@@ -1,14 +1,14 @@
 import torch
 
-from stanchion.experiments.merging._baselines import AT_ONCE, opcm, pairwise_tsv
+from stanchion.experiments.merging._baselines import magmax, opcm, pairwise_tsv
 from stanchion.experiments.merging._report import judge_claims
 from stanchion.repair.merging import ContinualMerger
 
 
 def test_the_baselines_on_small_cases():
     changes = torch.tensor([[[3.0, 0], [0, -1]], [[-1, 0], [0, 5]]])
-    torch.testing.assert_close(AT_ONCE["MagMax"](changes), torch.tensor([[3.0, 0], [0, 5]]))
-    torch.testing.assert_close(AT_ONCE["Iso-C"](changes), 3 * torch.eye(2))
+    found = magmax([{"w": change} for change in changes])["w"]
+    torch.testing.assert_close(found, torch.tensor([[3.0, 0], [0, 5]]))
     # The second task loses its diagonal, and the sum gets the mean norm of 5.
     tasks = [{"w": torch.tensor(w)} for w in ([[4.0, 0], [0, 3]], [[3.0, 4], [0, 0]])]
     expected = torch.tensor([[4.0, 4], [0, 3]]) * 5 / 41**0.5

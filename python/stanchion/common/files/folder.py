@@ -42,7 +42,8 @@ class Folder:
             record = dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError):
             record = {}
-        if "format_version" in record:  # first, since a newer one may have other fields
+        is_foreign = "kind" in record and "kind" not in self.fields
+        if "format_version" in record and not is_foreign:  # a newer one may have other fields
             check_version(path, record["format_version"], self.version)
         types = {"format_version": int, **self.fields}
         if not all(isinstance(record.get(name), each) for name, each in types.items()):

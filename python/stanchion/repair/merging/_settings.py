@@ -95,8 +95,8 @@ def write_settings(
                 place = place[part]
             place[name] = _mapped(value, numbers) if name.endswith("token_id") else value
     if own.get("eos_token") and tokenizer is not None:  # an adapter has no file for its stops
-        stops = files["generation"].get("eos_token_id") or []
-        stops = stops if isinstance(stops, list) else [stops]
+        stops = files["generation"].get("eos_token_id")
+        stops = [stops] if isinstance(stops, int) else stops or []
         if tokenizer.eos_token_id not in stops:
             files["generation"]["eos_token_id"] = [*stops, tokenizer.eos_token_id]
     if files["generation"] != before["generation"]:
