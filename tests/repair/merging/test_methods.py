@@ -74,6 +74,12 @@ def test_float32_is_used_only_where_it_is_enough(shape, decay):
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
+def test_no_order_changes_a_bit_in_float32_either():
+    tasks = {name: change.float() for name, change in random_tasks(5, (200, 200)).items()}
+    first, second = (merger_of(tasks, sorted(tasks, reverse=r)).merged()["w"] for r in (0, 1))
+    assert torch.equal(first, second)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -184,9 +184,10 @@ class Shared(Rule):
         first, *rest = (factor.to(self.device) for factor in change.factors)
         if rest:
             return Components.of_product(first, rest[0], most).to("cpu")
-        return Components.of(first.double() if self.is_restored else first, most, change.noise).to(
-            "cpu"
-        )
+        # Always as many, or the rounding would depend on how many tasks came before.
+        count = max(most, self.rank if self.rank < min(first.shape) else -(-self.rank // 2))
+        found = Components.of(first.double() if self.is_restored else first, count, change.noise)
+        return found.at(slice(most)).to("cpu")
 
     def _tasks(self, parts: Parts, most: int) -> dict[int, Components]:
         """By their numbers. Tasks restored from weights have lost theirs, and get negative ones."""
