@@ -87,7 +87,7 @@ class Gates:
             if len(own) + are_alike.sum() + are_near.sum() == len(keys):
                 break
         one = self._constant + _fit(own, 1 - own @ self._constant, 10 * _FIRM)
-        subject.alike = {names[k] for k in np.flatnonzero(are_alike)}
+        subject.alike = {names[k] for k in np.flatnonzero(are_alike).tolist()}
         # The up row falls as the gate rises, so their product is flat around a score of 1.
         subject.rows = (np.array([PEAK * gate, 2 * one - gate]) @ self._whitening).astype(
             np.float32
