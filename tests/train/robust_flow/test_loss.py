@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.neighbors import KNeighborsClassifier
 from torch.nn.functional import mse_loss
 from torch.utils.data import TensorDataset
 
@@ -34,7 +37,7 @@ def step(loss, residuals, indices):
 def test_scores_equal_the_closed_form(t, clean, added):
     torch.manual_seed(0)
     data = 0.5 * torch.randn(2, 200_000) + torch.tensor([[0.0], [2.0]])
-    loss = RobustLoss(2, contamination=0.5, times=[t], early_times=[])
+    loss = RobustLoss(2, contamination=0.5, times=[t], early_times=[], method="paper")
     loss.sweep(ideal, data)
     assert loss.scores.tolist() == pytest.approx([clean, clean + added], rel=0.01)
     assert loss.weights.tolist() == [1, 0]
@@ -42,7 +45,7 @@ def test_scores_equal_the_closed_form(t, clean, added):
 
 def test_weights_follow_the_papers_formulas():
     data, labels, _ = blobs()
-    loss = RobustLoss(600, contamination=0.25, check_labels=True, temperature=0.3)
+    loss = RobustLoss(600, contamination=0.25, check_labels=True, temperature=0.3, method="paper")
     loss.sweep(ideal, data, labels)
     by_score = torch.sigmoid((loss.scores.quantile(0.75) - loss.scores) / 0.3)
     torch.testing.assert_close(loss.weights, by_score * torch.sigmoid(-loss.margins / 0.3))
@@ -56,7 +59,9 @@ def test_weights_follow_the_papers_formulas():
 @pytest.mark.parametrize(("rivals", "share"), [(2, 0.99), (5, 1)])
 def test_margins_equal_brute_force(rivals, share):
     (data, labels, _), noise = blobs(), torch.tensor([0.3, -0.8])
-    loss = RobustLoss(600, check_labels=True, label_times=[0.2, 0.5, 0.8], rivals=rivals)
+    loss = RobustLoss(
+        600, check_labels=True, label_times=[0.2, 0.5, 0.8], rivals=rivals, method="paper"
+    )
     loss.sweep(ideal, data, labels, batch_size=77, source=lambda x: noise.expand_as(x))
     table = torch.zeros(600, 6)
     for t in (0.2, 0.5, 0.8):
@@ -71,7 +76,7 @@ def test_margins_equal_brute_force(rivals, share):
 
 def test_a_field_that_ignores_labels_gives_half_weights():
     data, labels, _ = blobs()
-    loss = RobustLoss(600, check_labels=True)
+    loss = RobustLoss(600, check_labels=True, method="paper")
     loss.sweep(lambda t, x, y: ideal(t, x), data, labels)
     assert (set(loss.margins.tolist()), set(loss.weights.tolist())) == ({0}, {0.5})
     assert loss.suspects() == []
@@ -126,7 +131,7 @@ def test_it_drops_into_a_torchcfm_loop():
     t, x, target = matcher.sample_location_and_conditional_flow(noise, data, torch.full([32], 0.3))
     torch.testing.assert_close(loss(field(t, x), target, range(32)), mse_loss(field(t, x), target))
 
-    loss = RobustLoss(32, contamination=0.2, times=[0.3], early_times=[])
+    loss = RobustLoss(32, contamination=0.2, times=[0.3], early_times=[], method="paper")
     loss.sweep(field, data, source=lambda _: noise)
     errors = (field(t, x) - target).square().mean((1, 2))
     torch.testing.assert_close(loss.scores, errors)
@@ -223,3 +228,32 @@ def test_bad_indices_are_refused(indices):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         RobustLoss(4, **options)
+
+
+def separable(kind):
+    truth, t = torch.arange(1500) % 2, torch.rand(1500).sqrt() * 3 * torch.pi
+    if kind == "spirals":
+        turns = torch.stack([t.cos(), t.sin()], 1) * (t * (2 * truth - 1))[:, None] / 3
+        return turns + 0.08 * torch.randn(1500, 2), truth
+    if kind == "thin":
+        return torch.cat(
+            [0.3 * truth[:, None] + 0.03 * t[:, None] / 9, torch.randn(1500, 30)], 1
+        ), truth
+    truth = torch.arange(1500) % 50 if kind == "many" else (torch.arange(1500) < 40).long()
+    return torch.randn(50, 100)[truth] + 0.2 * torch.randn(1500, 100), truth
+
+
+@pytest.mark.parametrize("share", [0, 0.3])
+@pytest.mark.parametrize("kind", ["spirals", "thin", "many", "rare"])
+def test_right_labels_are_kept_though_the_field_knows_nothing(kind, share):
+    torch.manual_seed(0)
+    data, truth = separable(kind)
+    classes, is_wrong = int(truth.max()) + 1, torch.rand(1500) < share
+    labels = (truth + is_wrong * torch.randint(1, classes, [1500])) % classes
+    loss = RobustLoss(1500, check_labels=True)
+    loss.sweep(MLP(data.shape[1:], classes=classes, width=8), data, labels)
+    assert loss.weights[~is_wrong].mean() > 0.95
+    if share:
+        chances = cross_val_predict(KNeighborsClassifier(20), data, labels, method="predict_proba")
+        peer = roc_auc_score(is_wrong, -chances[range(1500), labels])
+        assert roc_auc_score(is_wrong, loss.margins) > peer - 0.005

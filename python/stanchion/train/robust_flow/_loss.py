@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from stanchion.common.files.stored import check_version
 from stanchion.common.progress import track
 from stanchion.common.training import seeded
 from stanchion.train.robust_flow import _sweep
+from stanchion.train.robust_flow._labels import doubt_labels
+from stanchion.train.robust_flow._neighbours import Neighbours
 from stanchion.train.robust_flow._path import (
     Field,
     Samples,
@@ -50,6 +52,8 @@ class RobustLoss(nn.Module):
     Args:
         contamination: The share of samples to discard as corrupted (TRS).
         check_labels: Whether sweeps discard samples that another class explains better (CCS).
+        method: "neighbours" weighs what a sample's nearest others say beside the flow, and its
+            margins are the log odds that a label is wrong. "paper" asks the flow alone.
         smoothing: β of the paper's running average, which then scores samples in place of sweeps.
         warm_up: The calls before that average starts.
         temperature: τ of the weights, in units of the residual. By default it follows the scores.
@@ -73,6 +77,7 @@ class RobustLoss(nn.Module):
         *,
         contamination: float = 0.0,
         check_labels: bool = False,
+        method: Literal["neighbours", "paper"] = "neighbours",
         smoothing: float | None = None,
         warm_up: int = 0,
         temperature: float | None = None,
@@ -86,6 +91,9 @@ class RobustLoss(nn.Module):
         check_integer("size", size, 1)
         self._contamination = check_number("contamination", contamination, "[0, 1)")
         self._check_labels, self._warm_up = bool(check_labels), check_integer("warm_up", warm_up, 0)
+        if method not in ("neighbours", "paper"):
+            raise ValueError(f'method must be "neighbours" or "paper", got {method!r}')
+        self._asks_neighbours = method == "neighbours"
         self._smoothing = self._temperature = None
         if smoothing is not None:
             self._smoothing = check_number("smoothing", smoothing, "[0, 1)")
@@ -156,39 +164,37 @@ class RobustLoss(nn.Module):
             source: Draws the noise for a batch of data.
         """
         samples = self._checked_samples(field, data, labels)
+        size, count = check_integer("batch_size", batch_size, 1), len(self.weights)
         classes = samples.labels.unique() if self._check_labels else None  # type: ignore[union-attr]
-        has_scores = self._contamination > 0 and self._smoothing is None
-        scores, margins, likelier = (
-            self.scores.clone(),
-            self.margins.clone(),
-            self._likelier.clone(),
-        )
-        early, size = torch.zeros_like(scores), check_integer("batch_size", batch_size, 1)
-        batches = torch.arange(len(scores)).split(size) if has_scores or self._check_labels else ()
+        scores, margins, likelier = (v.clone() for v in (self.scores, self.margins, self._likelier))
+        early, tables = torch.zeros_like(scores), []
+        batches = torch.arange(count).split(size) if self._has_scores or self._check_labels else ()
         shown = track(batches, "Sweeping", unit="batch", progress=progress)
         with evaluating(field), seeded(noise_seed(check_integer("seed", seed, 0))):
             for rows in shown:
                 (x, y), found = samples.batch(rows), []
                 if classes is not None and y is not None:
-                    margin, rival = _sweep.compare_labels(
+                    margin, rival, table = _sweep.compare_labels(
                         field, x, y, classes.to(y.device), self._label_times, self._rivals, source
                     )
                     y = rival.where(margin > 0, y)  # so a wrong label does not look corrupted
                     likelier[rows] = y.to(likelier)
                     found.append((margins, margin))
+                    tables += [table.float().cpu()] * self._asks_neighbours
                 for column, times in [(scores, self._times), (early, self._early_times)]:
-                    if has_scores and times:
+                    if self._has_scores and times:
                         found.append((column, _sweep.mean_residuals(field, x, [y], times, source)))
                 for column, values in found:
                     column[rows] = values.ravel().to(column)
                     if len(bad := rows[~column[rows].isfinite().cpu()]):
                         raise FloatingPointError(f"sample {int(bad[0])} has a non-finite residual")
-        self.scores.copy_(_sweep.with_early(scores, early) if has_scores else scores)
-        self.margins.copy_(margins)
-        self._likelier.copy_(likelier)
-        if samples.labels is not None and are_classes(samples.labels):
-            self._labels.copy_(samples.labels)
-        self._reweigh()
+        if self._has_scores:
+            # A trained field learns a coherent cluster of outliers, whose late residuals are then
+            # ordinary. Early on the path it cannot yet tell where a sample ends.
+            scores = _sweep.worse_of(scores, early)
+        if asked := self._ask_neighbours(samples, size, seed, scores, tables):
+            scores, margins, likelier = asked
+        self._keep(samples, scores, margins, likelier)
 
     def suspects(self, count: int | None = None) -> list[Suspect]:
         """The samples that are more discarded than kept, with the most doubtful first."""
@@ -227,6 +233,48 @@ class RobustLoss(nn.Module):
         shares = codes.bincount(self.weights.cpu().double()) / sizes
         return dict(zip(classes.tolist(), shares.tolist(), strict=True))
 
+    @property
+    def _has_scores(self) -> bool:
+        return self._contamination > 0 and self._smoothing is None
+
+    def _screen(self, samples: Samples, batch_size: int, seed: int) -> None:
+        """A sweep before the field knows anything, unless there was one."""
+        is_new = self.scores.isnan().all() and self.margins.isnan().all()
+        if is_new and (asked := self._ask_neighbours(samples, batch_size, seed, None, [])):
+            self._keep(samples, *asked)
+
+    def _ask_neighbours(
+        self,
+        samples: Samples,
+        batch_size: int,
+        seed: int,
+        by_flow: Tensor | None,
+        tables: list[Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Each sample's score, margin and likelier label, joined with the flow's findings."""
+        if not (self._asks_neighbours and (self._has_scores or self._check_labels)):
+            return None
+        with seeded(noise_seed(seed, 2)), torch.inference_mode(False), torch.no_grad():
+            near = Neighbours.of(samples, len(self.weights), batch_size)
+            scores, is_sound = self.scores, torch.ones(len(self.weights), dtype=torch.bool)
+            if self._has_scores:
+                scores = near.sparsity.to(scores)
+                scores = scores if by_flow is None else _sweep.worse_of(by_flow, scores)
+                is_sound = (scores <= _sweep.quantile(scores, 1 - self._contamination)).cpu()
+            if not self._check_labels or samples.labels is None:
+                return scores, self.margins, self._likelier
+            classes, codes = samples.labels.cpu().unique(return_inverse=True)
+            odds, rivals = doubt_labels(
+                codes, near, torch.cat(tables) if tables else None, is_sound
+            )
+        return scores, odds, classes[rivals.where(odds > 0, codes)]
+
+    def _keep(self, samples: Samples, scores: Tensor, margins: Tensor, likelier: Tensor) -> None:
+        self.scores.copy_(scores), self.margins.copy_(margins), self._likelier.copy_(likelier)
+        if samples.labels is not None and are_classes(samples.labels):
+            self._labels.copy_(samples.labels)
+        self._reweigh()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follows a move to a device but not a cast, since half precision freezes an average."""
         return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)  # type: ignore[no-untyped-call]
@@ -245,7 +293,8 @@ class RobustLoss(nn.Module):
 
     def _settings(self) -> dict[str, Any]:
         names = "contamination check_labels smoothing warm_up temperature rivals times"
-        return {k: getattr(self, f"_{k}") for k in [*names.split(), "early_times", "label_times"]}
+        found = {k: getattr(self, f"_{k}") for k in [*names.split(), "early_times", "label_times"]}
+        return found if self._asks_neighbours else found | {"method": "paper"}
 
     def _average(self, rows: Tensor, found: Tensor, rate: float) -> None:
         self._counts[0] += 1
@@ -269,7 +318,8 @@ class RobustLoss(nn.Module):
             self._scales[1] = self._temperature or _RELATIVE_TEMPERATURE * _sweep.spread(scores)
             self._counts[1] = 0
         if len(margins):
-            self._scales[2] = self._temperature or _RELATIVE_TEMPERATURE * margins.abs().median()
+            papers = self._temperature or _RELATIVE_TEMPERATURE * margins.abs().median()
+            self._scales[2] = 1 if self._asks_neighbours else papers
         self.weights.copy_(self._weights_of(slice(None)))
 
     def _doubts(self, rows: Any) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,8 @@ from stanchion.common.training import inference, placed
 Field = Callable[..., Tensor]  # field(t, x) or field(t, x, labels), with t of shape (batch,)
 Source = Callable[[Tensor], Tensor]
 
+_LARGEST = 1e18  # whose square float32 still holds
+
 
 def noise_seed(*numbers: int) -> int:
     """Not the user's seed itself, whose draws may be the very ones that made the data."""
@@ -92,6 +94,15 @@ class Samples:
         if self.labels is None:
             return values, None
         return values, placed(self.labels[rows], values)
+
+    def finite_batch(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        data, labels = self.batch(rows)
+        if not data.abs().max().item() < _LARGEST:
+            sizes = data.reshape(len(rows), -1).abs().nan_to_num(torch.inf, torch.inf).amax(1)
+            raise FloatingPointError(
+                f"sample {rows[int(sizes.argmax())]} is not finite, or is huge"
+            )
+        return data, labels
 
 
 def _sample_of(item: Any) -> Tensor:

@@ -36,8 +36,9 @@ def compare_labels(
     times: Sequence[float],
     rivals: int,
     source: Source,
-) -> tuple[Tensor, Tensor]:
-    """By how much each label's residual exceeds the best other class's, and that class."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """By how much each label's residual exceeds the best other class's, and that class; and the
+    residuals under all classes, less those under the label."""
     places = torch.arange(len(classes) - 1, device=labels.device)
     others = classes[places + (places >= torch.searchsorted(classes, labels)[:, None])]
     candidates = torch.cat([labels[:, None], others], 1)
@@ -47,26 +48,25 @@ def compare_labels(
         return len(times) * mean_residuals(field, data, columns, times, source)
 
     sums = total(times[:_SCREENING_PASSES])
+    columns = torch.searchsorted(classes, candidates)
+    table = sums.scatter(1, columns, sums - sums[:, :1]) / len(times[:_SCREENING_PASSES])
     if rivals < others.shape[1]:
         nearest = 1 + sums[:, 1:].topk(rivals, largest=False).indices
         kept = torch.cat([torch.zeros_like(nearest[:, :1]), nearest], 1)
         candidates, sums = candidates.gather(1, kept), sums.gather(1, kept)
     if len(times) > _SCREENING_PASSES:
         sums += total(times[_SCREENING_PASSES:])
+    table.scatter_(1, torch.searchsorted(classes, candidates), (sums - sums[:, :1]) / len(times))
     best, place = sums[:, 1:].min(1)
-    return (sums[:, 0] - best) / len(times), candidates.gather(1, 1 + place[:, None])[:, 0]
+    return (sums[:, 0] - best) / len(times), candidates.gather(1, 1 + place[:, None])[:, 0], table
 
 
-def with_early(scores: Tensor, early: Tensor) -> Tensor:
-    """The worse of two residuals, once the early ones have the others' centre and spread.
-
-    A trained field learns a coherent cluster of outliers, whose late residuals are then ordinary.
-    Early on the path it cannot yet tell where a sample ends, and a distant one stands out.
-    """
-    if spread(early) == 0:
+def worse_of(scores: Tensor, others: Tensor) -> Tensor:
+    """Once the others have the scores' centre and spread."""
+    if spread(others) == 0:
         return scores
     return scores.maximum(
-        scores.median() + (early - early.median()) * (spread(scores) / spread(early))
+        scores.median() + (others - others.median()) * (spread(scores) / spread(others))
     )
 
 

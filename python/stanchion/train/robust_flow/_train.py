@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ from stanchion.train.robust_flow._path import Samples, between, noise_seed, velo
 _KIND, _FORMAT_VERSION = "flow checkpoint", 1
 _BLOCK = 50  # steps from one seed, so that a run can resume exactly between two blocks
 _SECONDS_BETWEEN_SAVES = 60
-_LARGEST = 1e18  # whose square float32 still holds
+_LEAST_WEIGHT = 0.01
 
 
 def train(
@@ -41,6 +42,7 @@ def train(
 ) -> None:
     """Trains the field in place with Adam, and sweeps after a quarter and a half of the steps.
 
+    Until then, a sample is judged by its neighbours alone.
     After an interrupt or a non-finite loss, the weights are as the last finished step left them.
 
     Args:
@@ -73,7 +75,11 @@ def train(
                 part.load_state_dict(state)
             done = details["done"]
         field.train(), loss.train()
-        batches = islice(shuffled_batches(count, batch_size, seed), done, None)
+        if not done:
+            loss._screen(samples, 4 * batch_size, seed)
+        sweeps = {steps // 4, steps // 2} - {0}
+        began = max(step for step in (0, *sweeps) if step < max(done, 1))
+        batches = islice(_batches(loss, batch_size, seed + began), done - began, None)
         shown = track(
             range(done, steps), "Training", total=steps, done=done, unit="step", progress=progress
         )
@@ -81,14 +87,22 @@ def train(
         for step in shown:
             if step % _BLOCK == 0:
                 torch.manual_seed(noise_seed(seed, step, 1))
-            if step and step in (steps // 4, steps // 2):
+            if step in sweeps:
                 loss.sweep(field, data, samples.labels, batch_size=4 * batch_size, seed=seed + step)
+                batches = _batches(loss, batch_size, seed + step)
             optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
-            _step(field, loss, optimizer, samples, torch.tensor(next(batches)))
+            _step(field, loss, optimizer, samples, next(batches))
             is_due = (step + 1) % _BLOCK == 0 and time.monotonic() > saved + _SECONDS_BETWEEN_SAVES
             if path and (is_due or step + 1 == steps):
                 save_states(path, _KIND, _FORMAT_VERSION, identity | {"done": step + 1}, parts)
                 saved = time.monotonic()
+
+
+def _batches(loss: RobustLoss, size: int, seed: int) -> Iterator[torch.Tensor]:
+    """Without the discarded samples, unless a running average must go on scoring them."""
+    is_kept = (loss.weights.cpu() > _LEAST_WEIGHT) | (loss._smoothing is not None)
+    rows = (is_kept | ~is_kept.any()).nonzero()[:, 0]
+    return (rows[batch] for batch in shuffled_batches(len(rows), size, seed))
 
 
 def _step(
@@ -98,11 +112,7 @@ def _step(
     samples: Samples,
     rows: torch.Tensor,
 ) -> None:
-    data, labels = samples.batch(rows)
-    # Before the pass, which would carry it into any running statistics.
-    if not data.abs().max().item() < _LARGEST:
-        sizes = data.reshape(len(rows), -1).abs().nan_to_num(torch.inf, torch.inf).amax(1)
-        raise FloatingPointError(f"sample {rows[int(sizes.argmax())]} is not finite, or is huge")
+    data, labels = samples.finite_batch(rows)  # or the pass would spoil running statistics
     noise, t = torch.randn_like(data), loss.draw_times(len(rows)).to(data)
     value = loss(velocity(field, t, between(noise, data, t), labels), data - noise, rows)
     if not value.isfinite():
