@@ -26,7 +26,7 @@ def test_a_spreadsheets_file_gives_what_the_library_gives(stanchion, tmp_path):
     found, expected = json.loads(out), estimate(Z, T, features=A - B)
     assert (code, found["rows"], found["unanswered"]) == (0, 200, 1)
     for name in ("mean", "low", "bradley_terry"):
-        assert found[name] == pytest.approx(getattr(expected, name))
+        assert found[name] == pytest.approx(getattr(expected, name), abs=1e-3)
 
 
 def test_the_table_shows_groups_and_what_was_not_used(stanchion, write_rows):

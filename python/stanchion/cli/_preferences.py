@@ -29,7 +29,7 @@ def preferences(
     boundary: Annotated[float | None, Option(help="[default: estimated]")] = None,
     delay: Annotated[
         str, Option(metavar="SECONDS|estimate", help="The time to read and click.")
-    ] = "0",
+    ] = "estimate",
     min_time: Annotated[
         float | None, Option(help="In seconds; faster clicks are left out. 0 keeps even outliers.")
     ] = None,

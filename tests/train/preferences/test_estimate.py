@@ -17,7 +17,9 @@ Z, T = divided(400)
 X = np.random.default_rng(0).normal(size=(400, 2))
 
 
-@pytest.mark.parametrize("options", [{"boundary": 1.25}, {}, {"method": "paper"}])
+@pytest.mark.parametrize(
+    "options", [{"boundary": 1.25}, {}, {"delay": 0}, {"method": "paper", "delay": 0}]
+)
 def test_times_give_the_mean_where_choices_give_the_wrong_sign(options):
     found = estimate(*divided(100_000), resamples=0, **options)
     assert found.mean == pytest.approx(0.375, abs=0.04)
@@ -28,7 +30,7 @@ def test_times_give_the_mean_where_choices_give_the_wrong_sign(options):
 def test_the_papers_boundary_and_three_scales_follow_their_formulas():
     times, rate = divided(400, 3)[1], np.log(400) ** 1.5
     a, b, _ = (-np.log(np.exp(-k * k * rate * times).mean()) for k in (1, 2, 3))
-    assert fit_timing(Z, times, method="paper").boundary == pytest.approx(
+    assert fit_timing(Z, times, method="paper", delay=0).boundary == pytest.approx(
         (b - a) / (2 * rate) ** 0.5
     )
     a, b, c = (-np.log(np.exp(-k * k * rate * (times + 4)).mean()) for k in (1, 2, 3))
@@ -60,7 +62,7 @@ def test_all_spellings_of_the_choices_agree():
 
 
 def test_features_get_least_squares_and_the_logistic_maximum():
-    found = estimate(Z, T, features=pd.DataFrame(X * [1, 1e9]), boundary=1.25, resamples=0)
+    found = estimate(Z, T, features=pd.DataFrame(X * [1, 1e9]), boundary=1.25, delay=0, resamples=0)
     expected = np.linalg.lstsq(X, Z * weight(T, boundary=1.25))[0]
     np.testing.assert_allclose(found.mean * [1, 1e9], expected)
     best = optimize.minimize(lambda v: np.logaddexp(0, -2.5 * Z * (X @ v)).sum(), [0, 0]).x
@@ -74,7 +76,7 @@ def test_bradley_terry_equals_choix():
     features = (np.eye(3)[pairs[:, 0]] - np.eye(3)[pairs[:, 1]])[:, 1:]
     choices, times = simulate(features @ [0.3, -0.2], boundary=1.25)
     strengths = choix.ilsr_pairwise(3, np.where(choices[:, None] > 0, pairs, pairs[:, ::-1]))
-    found = estimate(choices, times, features=features, boundary=1.25, resamples=0)
+    found = estimate(choices, times, features=features, boundary=1.25, delay=0, resamples=0)
     np.testing.assert_allclose(2.5 * found.bradley_terry, strengths[1:] - strengths[0], atol=1e-5)
 
 
@@ -92,7 +94,7 @@ def test_one_stray_click_is_counted_and_changes_nothing():
     for stray, options in [(0.01, {}), (0, {"min_time": 0.02})]:
         found = estimate([*choices, 1], [*times, stray], resamples=0, **options)
         assert (found.mean, found.rows, found.trimmed) == (clean.mean, 10_000, 1)
-    assert estimate([*choices, 1], [*times, 0.01], resamples=0, min_time=0).boundary < 0.9
+    assert estimate([*choices, 1], [*times, 0.01], resamples=0, min_time=0, delay=0).boundary < 0.9
 
 
 @pytest.mark.parametrize(
@@ -149,16 +151,16 @@ def test_each_group_has_its_own_boundary():
 def test_intervals_have_the_width_of_the_rows_or_the_labellers():
     targets = Z * weight(T, boundary=1.25)
     margin = 1.96 * targets.std() / 20
-    found = estimate(Z, T, boundary=1.25, resamples=1000)
+    found = estimate(Z, T, boundary=1.25, delay=0, resamples=1000)
     assert found.high - found.mean == pytest.approx(margin, 0.08)
     copies, people = (np.tile(Z, 9), np.tile(T, 9)), np.tile(range(400), 9)
-    found = estimate(*copies, boundary=1.25, labellers=people, resamples=1000)
+    found = estimate(*copies, boundary=1.25, delay=0, labellers=people, resamples=1000)
     assert found.high - found.mean == pytest.approx(margin, 0.08)
 
 
 def test_intervals_include_the_boundarys_error():
     data = simulate(np.ones(3000), boundary=1.25)
-    known, unknown = (estimate(*data, boundary=b) for b in (1.25, None))
+    known, unknown = (estimate(*data, boundary=b, delay=0) for b in (1.25, None))
     assert unknown.high - unknown.low > 2 * (known.high - known.low)
 
 
@@ -199,7 +201,20 @@ def test_the_reward_loss_is_least_where_the_estimate_is():
         reward_loss(chosen, chosen[1:], times, **options)
 
 
-def test_the_likelihood_refuses_choices_that_were_all_recoded_as_chosen():
-    _, seconds = simulate(np.zeros(500), boundary=1.25, delay=0.3)
-    with pytest.raises(ValueError, match="choices must say which side"):
-        fit_timing(np.ones(500), seconds, delay=None)
+def test_timing_needs_no_sides():
+    _, seconds = divided(5000, delay=0.3)
+    found = fit_timing(np.ones(5000), seconds)
+    assert (found.boundary, found.delay) == pytest.approx((1.25, 0.3), abs=0.1)
+
+
+@pytest.mark.parametrize("delay", [0, 0.3, 2])
+def test_the_default_is_right_with_any_delay(delay):
+    found = estimate(*divided(5000, delay=delay), resamples=20)
+    assert found.low < 0.375 < found.high < found.low + 0.25
+    assert found.delay == pytest.approx(delay, abs=0.03)
+
+
+def test_clicks_just_before_the_delay_do_not_hold_it_down():
+    choices, times = divided(5000, delay=0.3)
+    times[:25] = np.linspace(0.1, 0.4, 25)
+    assert estimate(choices, times, resamples=0).delay == pytest.approx(0.3, abs=0.03)

@@ -73,7 +73,7 @@ def estimate(
     *,
     features: Any = None,
     boundary: float | None = None,
-    delay: float | None = 0.0,
+    delay: float | None = None,
     min_time: float | None = None,
     method: Method = "auto",
     groups: Any = None,
@@ -92,8 +92,8 @@ def estimate(
         delay: The seconds of each time that go to reading and clicking. None estimates it.
         min_time: Faster clicks are left out, as are any far faster than the rest. 0 keeps all.
         method: For the boundary and delay. "laplace" assumes nothing of the population, and
-            refines the "paper"'s; "likelihood" takes it as normal, and is steadier. "auto" is the
-            first, unless a delay is estimated.
+            refines the "paper"'s; "likelihood" takes it as a mixture of normals, and is
+            steadier. "auto" is the second, unless the delay is given.
         groups: A label per row. Each group gets its own boundary and delay.
         labellers: A label per row, if some answered several times. It widens the interval.
         resamples: Of the bootstrap, which estimates the boundary anew each time. 0 for no interval.
@@ -161,8 +161,8 @@ def _cutoff(label: Any, rows: _Rows, fitter: Fitter) -> float:
         raise ValueError(f"{place}{error}") from None
 
 
-def _fit(rows: _Rows, fitter: Fitter) -> _Fit:
-    boundary, delay = fitter.fit(rows.signs, rows.seconds)
+def _fit(rows: _Rows, fitter: Fitter, resample: int | None = None) -> _Fit:
+    boundary, delay = fitter.fit(rows.seconds, resample)
     targets = rows.signs * weight_of(rows.seconds - delay, boundary)
     return _Fit(boundary, delay, rows.features.T @ rows.features, targets @ rows.features)
 
@@ -183,10 +183,10 @@ def _margin(
     if len(people) < 2:
         raise ValueError("an interval needs two labellers; pass resamples=0 for none")
     counts, means = np.zeros(people[-1] + 1, np.intp), []
-    for _ in track(
+    for k in track(
         range(resamples), "Resampling", total=resamples, unit="resample", progress=progress
     ):
         counts[people] = np.bincount(rng.integers(len(people), size=len(people)), None, len(people))
         drawn = (r.at(np.arange(len(r.signs)).repeat(counts[r.labellers])) for r in parts)
-        means.append(_solve([_fit(rows, fitter) for rows in drawn if len(rows.signs) > 0]))
+        means.append(_solve([_fit(rows, fitter, k) for rows in drawn if len(rows.signs) > 0]))
     return np.asarray(special.stdtrit(len(people) - 1, 0.975) * np.std(means, axis=0, ddof=1))
