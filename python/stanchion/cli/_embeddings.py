@@ -115,6 +115,12 @@ def apply(
     output: Annotated[Path, Option(help="For them in the old space, in any of the formats.")],
     old_model: Annotated[str | None, Option(help="The name of the gallery's model.")] = None,
     new_model: ModelName = None,
+    documents: Annotated[
+        bool, Option("--documents", help="They will join the old gallery, and are no queries.")
+    ] = False,
+    lengths: Annotated[
+        bool, Option("--lengths", help="Restore the old model's, for a search by distance.")
+    ] = False,
     ray: Ray = None,
     workers: Workers = None,
     cpus: Cpus = 1,
@@ -132,13 +138,24 @@ def apply(
     adapter = Adapter.load(adapter_file, old_model=old_model, new_model=new_model)
     adapter.set_params(progress=True)
     with _strict(force):
-        rows = adapter.transform_files(queries, output, cluster=cluster_at(ray, workers, cpus))
+        rows = adapter.transform_files(
+            queries,
+            output,
+            documents=documents,
+            lengths=lengths,
+            cluster=cluster_at(ray, workers, cpus),
+        )
     if as_json:
         print_json(
             {"rows": rows, "columns": len(adapter.get_feature_names_out()), "output": output}
         )
     else:
-        print(f"Wrote {rows:,} rows to {printable(output)}.")
+        print(f"Wrote {rows:,} {'documents' if documents else 'queries'} to {printable(output)}.")
+        if not lengths and abs((usual := adapter.old_length_ or 1) - 1) > 0.01:
+            print(
+                f"They have length 1, and the old model's {usual:.3g}. "
+                "For a search by distance, add --lengths."
+            )
 
 
 @group.command()

@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from dataclasses import dataclass
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -31,7 +31,6 @@ from stanchion.serve.embeddings._vectors import (
     require_rows,
     spans,
     spread_rows,
-    unit_rows,
     unit_rows_on_gpu,
 )
 
@@ -131,27 +130,44 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._pairs, self._fit = pairs, None
         return self
 
-    def transform(self, new: Any) -> Any:
+    def transform(self, new: Any, *, documents: bool = False, lengths: bool = False) -> Any:
         """Unit vectors in the old space, in float32. It warns if they look like another model's.
 
         A tensor on a GPU gives one, and all else gives a NumPy array.
+
+        Args:
+            documents: For vectors that join the old gallery. As queries they would outscore it.
+            lengths: Restores the old model's, for a gallery that is searched by distance.
         """
         rows, fitted = self._checked("new", new, "new", may_stay=True), self._fitted.choice.map
         shape, work = (len(rows), len(fitted.offset)), Placement.of("new", [rows])
-        if work.is_gpu:
-            result, apply = rows.new_empty(shape).float(), fitted.on_gpu(work)
-        else:
-            result, apply = np.empty(shape, np.float32), fitted
-        scale = unit_rows_on_gpu if work.is_gpu else unit_rows
+        result = rows.new_empty(shape).float() if work.is_gpu else np.empty(shape, np.float32)
+        on_gpu = fitted.on_gpu(work) if work.is_gpu and not (documents or lengths) else None
         for span in spans(len(rows), max(fitted.matrix.shape)):
-            result[span] = apply(scale("new", rows, span))
+            if on_gpu:
+                result[span] = on_gpu(unit_rows_on_gpu("new", rows, span))
+            else:
+                block = self._fitted.mapped("new", rows, span, documents=documents, lengths=lengths)
+                result[span] = work.place(block) if work.is_gpu else block
         return result
 
     def transform_files(
-        self, new: str | Path, output: str | Path, *, cluster: Cluster | None = None
+        self,
+        new: str | Path,
+        output: str | Path,
+        *,
+        documents: bool = False,
+        lengths: bool = False,
+        cluster: Cluster | None = None,
     ) -> int:
         """From a file to a file, or from a folder of shards to a new one. Returns the rows."""
-        return write_mapped(self, Path(new), Path(output), cluster)
+        options = {"documents": documents, "lengths": lengths}
+        return write_mapped(self, Path(new), Path(output), options, cluster)
+
+    @property
+    def old_length_(self) -> float | None:
+        """The median length of the old model's vectors. Early files have none."""
+        return self._fitted.lengths.usual if self._fitted.lengths else None
 
     @property
     def choice_(self) -> str:
@@ -203,20 +219,14 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return fitted.matrix.copy(), fitted.offset.copy()
 
     def to_faiss(self, index: Any) -> Any:
-        """A faiss index that takes new embeddings, and searches `index`, which holds old ones."""
-        faiss: Any = import_module("faiss")  # which whoever has an index has installed
+        """A faiss index that takes new embeddings, and searches `index`, which holds old ones.
 
-        matrix, offset = self.to_matrix()
-        if index.d != len(offset):
-            raise ValueError(f"index must have the old model's width, {len(offset)}, got {index.d}")
-        linear = faiss.LinearTransform(*matrix.shape, True)
-        faiss.copy_array_to_vector(matrix.T.ravel(), linear.A)
-        faiss.copy_array_to_vector(offset, linear.b)
-        linear.is_trained = True
-        adapted = faiss.IndexPreTransform(faiss.NormalizationTransform(index.d), index)
-        adapted.prepend_transform(linear)
-        adapted.prepend_transform(faiss.NormalizationTransform(len(matrix)))
-        return adapted
+        Its `add` puts them into `index` as documents. One read from a file is for queries only.
+        """
+        from stanchion.serve.embeddings._faiss import adapted_index
+
+        as_documents = partial(self.transform, documents=True)
+        return adapted_index(index, *self.to_matrix(), self._fitted.lengths, as_documents)
 
     def save(self, path: str | Path) -> None:
         self._fitted.save(path, self.get_params() | {"progress": False})

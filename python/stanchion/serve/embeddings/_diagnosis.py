@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
+from scipy import linalg
 
 from stanchion.serve.embeddings._maps import Map
 from stanchion.serve.embeddings._pairs import Pairs
 from stanchion.serve.embeddings._vectors import Vectors, rescaled
 
 _FEWEST_ROWS, _MOST_ROWS, _DIRECTIONS = 20, 500, 16
+_FEWEST_TO_TELL = 5
+_SWAPPED = "they look like the other model's. Were old and new swapped?"
 
 
 class MismatchWarning(UserWarning):
@@ -54,6 +57,8 @@ class Signature:
     new_directions: Vectors
     old_directions: Vectors
     shares: Vectors  # of new and old rows, in the new directions less the old; then new in new
+    # Directions that mostly the new model uses, and the old. They tell even close relatives apart.
+    own_directions: Vectors | None
 
     @classmethod
     def of(cls, pairs: Pairs) -> Self:
@@ -72,10 +77,15 @@ class Signature:
                 )
                 if np.quantile(a, 0.2) > np.quantile(b, 0.8) + 1e-3:  # the two can be told apart
                     shares[:2] = a.mean(), b.mean()
-        return cls(new, old, shares)
+        return cls(new, old, shares, _own_directions(pairs))
 
     def mismatch(self, rows: Vectors, side: Literal["new", "old"]) -> str | None:
         """Why `rows` do not look like that model's."""
+        if self.own_directions is not None:
+            like_new = np.mean(_leanings(rows, self.own_directions) > 0)
+            right = like_new if side == "new" else 1 - like_new
+            if len(rows) >= _FEWEST_TO_TELL and right < (0.1 if len(rows) < _FEWEST_ROWS else 0.3):
+                return _SWAPPED
         if len(rows) < _FEWEST_ROWS:
             return None
         as_new, as_old, usual = self.shares
@@ -83,12 +93,30 @@ class Signature:
             lead = np.mean(_shares(rows, self.new_directions) - _shares(rows, self.old_directions))
             newness = (lead - as_old) / (as_new - as_old)
             if newness < 0.4 if side == "new" else newness > 0.6:
-                return "they look like the other model's. Were old and new swapped?"
+                return _SWAPPED
         by_chance = self.new_directions.shape[1] / len(self.new_directions)
         is_telling = side == "new" and usual > 3 * by_chance
         if is_telling and _shares(rows, self.new_directions).mean() < 1.5 * by_chance:
             return "they look like a third model's, or like items of another kind than the pairs"
         return None
+
+
+def _own_directions(pairs: Pairs) -> Vectors | None:
+    """None unless they place most of the held-out pairs rightly."""
+    moments, count = pairs.training_moments(), pairs.held_out
+    if count < _FEWEST_ROWS or pairs.new.shape != pairs.old.shape:
+        return None
+    width = len(moments.xx)
+    floor = 0.02 * moments.count / width * np.eye(width)  # or rounding would decide
+    directions = linalg.eigh(moments.xx + floor, moments.xx + moments.yy + 2 * floor)[1]
+    most = max(1, min(4 * _DIRECTIONS, width // 4))
+    own = np.array([directions[:, -most:], directions[:, :most]], np.float32)
+    new, old = (_leanings(rows[:count], own) for rows in (pairs.new, pairs.old))
+    return own if min(np.mean(new > 0), np.mean(old < 0)) >= 0.85 else None
+
+
+def _leanings(rows: Vectors, own_directions: Vectors) -> Vectors:
+    return _shares(rows, own_directions[0]) - _shares(rows, own_directions[1])
 
 
 def _shares(rows: Vectors, directions: Vectors) -> Vectors:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stanchion._arrays import HOST, Placement
 from stanchion.common.progress import track
-from stanchion.serve.embeddings._vectors import Vectors, spans, unit_rows
+from stanchion.serve.embeddings._vectors import Vectors, log_lengths, spans, unit_rows
 
 FEWEST_TO_HOLD_OUT = 30
 _MOST_HELD_OUT, _MOST_SAMPLED = 2000, 10_000
@@ -60,6 +60,7 @@ class Pairs:
     copies: NDArray[np.int64]  # how often each was seen
     new: Vectors
     old: Vectors
+    log_lengths: Vectors  # of the new and the old vector, before they were scaled
 
     @classmethod
     def read(
@@ -80,7 +81,8 @@ class Pairs:
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
             if groups is not None:
                 hashes = _group_hashes(groups[span], seed) << 32 | hashes >> 32
-            block = cls(Moments.of(x, y, work), hashes, np.ones(len(x), np.int64), x, y)
+            lengths = np.c_[log_lengths(new[span], x), log_lengths(old[span], y)]
+            block = cls(Moments.of(x, y, work), hashes, np.ones(len(x), np.int64), x, y, lengths)
             pairs = block._sampled() if pairs is None else pairs.plus(block)
         assert pairs is not None  # `as_rows` refuses an empty input
         return pairs
@@ -90,7 +92,7 @@ class Pairs:
         wanted = other.hashes <= self.hashes[-1] if is_full else slice(None)
         parts = {
             name: np.concatenate([getattr(self, name), getattr(other, name)[wanted]])
-            for name in ("hashes", "copies", "new", "old")
+            for name in ("hashes", "copies", "new", "old", "log_lengths")
         }
         return type(self)(other.moments.plus(self.moments), **parts)._sampled()
 
@@ -103,6 +105,7 @@ class Pairs:
             copies.astype(np.int64),
             self.new[first],
             self.old[first],
+            self.log_lengths[first],
         )
 
     @property

@@ -20,6 +20,7 @@ class Choice:
     trials: dict[str, float]
     map: Map  # of all the pairs
     shifts: Vectors  # from each held-out pair's mapped new embedding to its old one, rising
+    agreement: float = 1.0  # the slope of those old embeddings on the mapped ones
 
 
 def choose(
@@ -39,6 +40,7 @@ def choose(
     fitters = {center: Fitter(training, center=center) for center in {r.center for r in recipes}}
     scores: dict[Recipe | None, Vectors] = {}
     shifts: dict[Recipe | None, Vectors] = {}
+    slopes: dict[Recipe | None, float] = {}
 
     def attempt(recipe: Recipe | None) -> None:
         fitted = fitters[recipe.center].fit(recipe) if recipe else identity(pairs.old.shape[1])
@@ -47,6 +49,8 @@ def choose(
         queries = fitted(pairs.new[:count])
         scores[recipe] = np.minimum(_contrasts(queries, old) / ceiling, 1)
         shifts[recipe] = np.sort(np.linalg.norm(queries - old, axis=1))
+        queries -= queries.mean(0)
+        slopes[recipe] = float(np.vdot(queries, old) / max(np.vdot(queries, queries), 1e-30))
 
     for recipe in [*([None] if try_nothing else []), *recipes]:
         attempt(recipe)
@@ -58,7 +62,7 @@ def choose(
             best = network
     trials = {str(recipe or NO_ADAPTER): float(score.mean()) for recipe, score in scores.items()}
     final = on_all(best) if best else identity(pairs.old.shape[1])
-    return Choice(str(best or NO_ADAPTER), trials, final, shifts[best])
+    return Choice(str(best or NO_ADAPTER), trials, final, shifts[best], slopes[best])
 
 
 def _contrasts(queries: Vectors, gallery: Vectors) -> Vectors:

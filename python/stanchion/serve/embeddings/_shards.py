@@ -1,5 +1,7 @@
 """Fitting and mapping a file, or a folder of shards, here or on a cluster."""
 
+import re
+import warnings
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ from stanchion.common.cluster import Cluster, mapped
 from stanchion.common.files.folder import new_folder
 from stanchion.common.files.outputs import check_output
 from stanchion.common.progress import track
+from stanchion.serve.embeddings._diagnosis import MismatchWarning
 from stanchion.serve.embeddings._files import (
     count_rows,
     model_of,
@@ -20,7 +23,7 @@ from stanchion.serve.embeddings._files import (
     write_embeddings,
 )
 from stanchion.serve.embeddings._pairs import Pairs
-from stanchion.serve.embeddings._vectors import RowError, as_labels, rows_from, spans, unit_rows
+from stanchion.serve.embeddings._vectors import RowError, as_labels, rows_from, spans
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings._adapter import Adapter
@@ -34,6 +37,7 @@ def read_pairs(
     news, olds = shards_of(new), shards_of(old)
     if new.samefile(old):
         raise ValueError(f"old and new must be two models' files, got {old} twice")
+    warn_if_named_the_other_way(new, old)
     require_model(new, adapter.new_model, adapter.old_model)
     require_model(old, adapter.old_model, adapter.new_model)
     _require_shards(new, cluster)
@@ -57,7 +61,9 @@ def read_pairs(
     return pairs
 
 
-def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster | None) -> int:
+def write_mapped(
+    adapter: "Adapter", new: Path, output: Path, options: dict[str, bool], cluster: Cluster | None
+) -> int:
     require_model(new, adapter.new_model, adapter.old_model)
     _require_shards(new, cluster)
     mapper = clone(adapter)
@@ -65,12 +71,12 @@ def write_mapped(adapter: "Adapter", new: Path, output: Path, cluster: Cluster |
     if not new.is_dir():
         suffix_of(output)
         check_output(output, new, overwrite=True)
-        return _write(mapper, (new, output, adapter.progress))
+        return _write(mapper, (new, output, (adapter.progress, options)))
     if output.resolve().is_relative_to(new.resolve()):
         raise ValueError(f"{output} must lie apart from the input {new}; choose another name")
     shards = shards_of(new)
     with new_folder(output) as draft:
-        jobs = [(path, draft / path.relative_to(new), False) for path in shards]
+        jobs = [(path, draft / path.relative_to(new), (False, options)) for path in shards]
         counts = mapped(cluster, _write, mapper, jobs)
         total = sum(
             track(counts, "Mapping", total=len(jobs), unit="shard", progress=adapter.progress)
@@ -86,6 +92,14 @@ def require_model(path: Path, model: str | None, other: str | None = None) -> No
     if (found := model_of(path)) and model and found != model:
         hint = ". Were old and new swapped?" * (other in (found, model))
         raise ValueError(f"{path} must hold embeddings of {model}, and says {found}{hint}")
+
+
+def warn_if_named_the_other_way(new: Path, old: Path) -> None:
+    """Nothing in the pairs themselves says which model is the new one."""
+    in_new, in_old = ({*re.findall("[a-z]+", str(path).casefold())} for path in (new, old))
+    if "old" in in_new - in_old or "new" in in_old - in_new:
+        message = f"the old model's file is {old}, and the new one's {new}. Were they swapped?"
+        warnings.warn(message, MismatchWarning, stacklevel=4)
 
 
 def _require_shards(path: Path, cluster: Cluster | None) -> None:
@@ -114,9 +128,9 @@ def _merged(first: tuple[Pairs, Path], second: tuple[Pairs, Path]) -> tuple[Pair
 
 def _write(adapter: "Adapter", job: _Job) -> int:
     source, name = open_embeddings(job[0]), str(job[0])
-    rows, fitted = adapter._checked(name, source.rows, "new"), adapter._fitted.choice.map
+    rows, (progress, options) = adapter._checked(name, source.rows, "new"), job[2]
     parts = list(spans(len(rows), max(adapter._widths)))
-    shown = track(parts, "Mapping", unit="block", progress=job[2] and len(parts) > 1)
-    blocks = (fitted(unit_rows(name, rows, span)) for span in shown)
+    shown = track(parts, "Mapping", unit="block", progress=progress and len(parts) > 1)
+    blocks = (adapter._fitted.mapped(name, rows, span, **options) for span in shown)
     write_embeddings(job[1], blocks, adapter._widths[1], source, adapter.old_model)
     return len(rows)

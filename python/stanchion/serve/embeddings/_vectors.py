@@ -92,6 +92,11 @@ def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArr
     return np.asarray(block / np.sqrt(squares)[:, None], np.float32)
 
 
+def log_lengths(rows: NDArray[Any], units: Vectors) -> Vectors:
+    """From the rows' products with their `units`, since their squares might overflow."""
+    return np.asarray(np.log(np.einsum("ij,ij->i", rows, units, dtype=np.float64)))
+
+
 def unit_rows_on_gpu(name: str, rows: Array, chosen: slice) -> Array:
     block = rows[chosen].double()
     block = block / block.abs().amax(1, keepdim=True)
