@@ -69,8 +69,14 @@ def test_it_is_saved_and_loaded(fitted, tmp_path):
     assert not loaded._columns.is_typed_alike(retyped)
     with pytest.raises(ValueError, match="not the function"):
         shapley.Amortizer.load(path, lambda x: f(x) + x.a / 10)
-    with pytest.raises(ValueError, match="unknown category 'w' in column 'kind'"):
-        loaded.explain(rows.assign(kind="w"))
+
+
+def test_an_unseen_category_is_explained(fitted):
+    rows = rows_of(20, 1)
+    rows["kind"] = rows.kind.astype(str).mask(rows.index % 2 == 0, "w")
+    found, truth = fitted.explain(rows), shapley.exact(f, rows, rows_of(600, 0))
+    np.testing.assert_allclose(found.base_values + found.values.sum(1), f(rows), atol=1e-12)
+    assert shapley.fidelity(found.values, truth.values).relative_error.value < 0.15
 
 
 def test_version_1_opens():

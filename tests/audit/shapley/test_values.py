@@ -37,7 +37,6 @@ def by_orders(worth, width):
         ("mean", [2, 3, 0]),
         ("Joint marginal", [2, 3, 0]),
         ("marginal", [1.5, 2.5, 0]),
-        ("conditional", [1.4507, 3.0335, -0.4843]),
     ],
 )
 def test_worked_example(variant, expected):
@@ -51,18 +50,76 @@ def test_uniform_tends_to_the_middle_of_the_range():
     np.testing.assert_allclose(found.values, [[2, 3, 0]], atol=0.01)
 
 
-@pytest.mark.parametrize("variant", ["marginal", "conditional"])
-def test_exact_is_the_mean_over_orders(variant):
+def test_exact_is_the_mean_over_orders():
     rng = np.random.default_rng(0)
     row, background = rng.normal(size=5), rng.normal(size=(7, 5)) * [1, 2, 3, 4, 5]
+    expected = by_orders(lambda mask: tangled(np.where(mask, row, background)).mean(), 5)
+    np.testing.assert_allclose(
+        shapley.exact(tangled, row, background).values[0], expected, atol=1e-12
+    )
+
+
+def test_conditional_equals_the_closed_form_for_normal_rows():
+    rng, slopes, row = (
+        np.random.default_rng(0),
+        np.array([1, -2, 0, 0.5]),
+        np.array([1, -1, 0.5, 1]),
+    )
+    covariance = 0.7 ** abs(np.subtract.outer(range(4), range(4)))
+    background = rng.multivariate_normal(np.zeros(4), covariance, 20_000)
 
     def worth(mask):
-        distance = (abs(row - background) / background.std(0))[:, mask].sum(1) / 5
-        weights = np.exp(-distance / 0.5 * (variant == "conditional"))
-        return np.average(tangled(np.where(mask, row, background)), weights=weights)
+        return slopes @ covariance[:, mask] @ np.linalg.solve(covariance[mask][:, mask], row[mask])
 
-    found = shapley.exact(tangled, row, background, variant=variant)
-    np.testing.assert_allclose(found.values[0], by_orders(worth, 5), atol=1e-12)
+    found = shapley.exact(
+        lambda x: x @ slopes, row, background, variant="conditional", background_size=2000
+    )
+    np.testing.assert_allclose(found.values[0], by_orders(worth, 4), atol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["number", "count", "text", "gaps"])
+def test_conditional_shares_equally_between_copies(kind):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(300, 9))).add_prefix("x")
+    rows.loc[0, "x0"] = 1.5
+    levels = rows.x0.round().clip(-1, 1)
+    rows["x0"] = rows["copy"] = {
+        "number": rows.x0,
+        "count": levels,
+        "text": levels.map(str),
+        "gaps": rows.x0.where(rows.x1 != rows.x1.max()).mask(
+            (rng.random(300) < 0.2) & (rows.index > 0)
+        ),
+    }[kind]
+
+    def f(x):
+        return x.x0.astype(float).fillna(-1) + x.x1
+
+    values = shapley.exact(f, rows[:1], rows, variant="conditional").values[0]
+    assert values[0] == pytest.approx(values[-1], rel=0.1)
+    assert values[0] > 0.4
+    assert abs(values[2:-1]).max() < 0.1
+
+
+def test_conditional_draws_are_unbiased(frame):
+    from stanchion.audit.shapley._columns import Columns
+    from stanchion.audit.shapley._game import Game
+    from stanchion.audit.shapley._training import noisy_values
+
+    columns = Columns.of({"rows": frame, "background": frame}, ())
+    known = columns.encode("rows", frame)
+    drawn = noisy_values(
+        Game(credit, columns, known, "conditional", 100, None, 0), known[[0] * 20_000], False
+    )
+    exact = shapley.exact(credit, frame[:1], frame, variant="conditional").values[0]
+    np.testing.assert_allclose(drawn.mean(0), exact, atol=0.02 * abs(exact).max())
+
+
+@pytest.mark.parametrize("scale", [1, 500])
+def test_compare_takes_probabilities_and_prices(scale):
+    rows = np.random.default_rng(0).normal(size=(60, 3))
+    found = shapley.compare(lambda x: scale / (1 + np.exp(-x[:, 0])), [2, 0, 0], rows)
+    assert set(found.leading_features.values()) == {0}
 
 
 def test_exact_equals_tree_shap_with_missing_values():
@@ -116,7 +173,7 @@ def test_counterfactuals_have_a_base_for_each_row_and_report_failures():
     with pytest.warns(UserWarning, match="39 of 40"):
         assert shapley.exact(rare, ROW, background, variant="counterfactual").failed_searches == 39
     with pytest.raises(ValueError, match="within f's range"):
-        shapley.exact(lambda x: abs(toy(x)), ROW, background, variant="counterfactual")
+        shapley.exact(lambda x: abs(toy(x)), ROW, background, variant="counterfactual", threshold=0)
 
 
 @pytest.fixture
@@ -190,6 +247,11 @@ def test_shaps_plots_take_the_result(frame):
     axes = shap.plots.waterfall(explanation[0], show=False)
     assert any("job" in label.get_text() for label in axes.figure.axes[0].get_yticklabels())
     shap.plots.beeswarm(explanation, show=False)
+    gaps = frame.assign(job=frame.job.mask(frame.index % 3 == 0))
+    explanation = shapley.exact(credit, gaps[:12], gaps).to_shap()
+    axes = shap.plots.scatter(explanation[:, "job"], show=False)
+    assert "(missing)" in [label.get_text() for label in axes.get_xticklabels()]
+    shap.plots.scatter(explanation[:, 0], color=explanation, show=False)
     matplotlib.pyplot.close("all")
 
 

@@ -1,7 +1,7 @@
 """A network that gives the Shapley values of one model in a single pass."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 from stanchion._arrays import Floats
 from stanchion._options import check_integer
 from stanchion.audit.shapley._attribution import Attribution, Fidelity, efficient, fidelity
-from stanchion.audit.shapley._columns import Columns, Function, Rows, outputs_of
+from stanchion.audit.shapley._columns import Columns, Function, Rows, UnknownLevel, outputs_of
 from stanchion.audit.shapley._estimators import attribute
 from stanchion.audit.shapley._game import Game
 from stanchion.audit.shapley._network import Inputs, run, with_anchors
@@ -52,7 +52,7 @@ class Amortizer:
         epochs: int = 6,
         background_size: int = 100,
         categorical: Sequence[Any] = (),
-        threshold: float = 0.0,
+        threshold: float | None = None,
         seed: int = 0,
         progress: bool = False,
     ) -> Self:
@@ -95,17 +95,40 @@ class Amortizer:
     def explain(self, rows: Rows) -> Attribution:
         """Calls f once, so that each row's values add up to its output less its base value."""
         columns, arrays = self._columns, self._arrays
-        matrix = columns.encode("rows", rows)
+        try:
+            matrix = columns.encode("rows", rows)
+        except UnknownLevel:
+            columns = columns.with_levels_of("rows", rows)
+            matrix = columns.encode("rows", rows)
         # Rebuilding a frame would take longer than all the rest.
         outputs = outputs_of(
             self._f, rows if columns.is_typed_alike(rows) else columns.decode(matrix)
         )
+        if columns is not self._columns:
+            return self._with_stand_ins(rows, matrix, outputs)
         anchors = nearest(matrix, arrays["anchors"], arrays["spread"], columns.is_category)
         bases = arrays["bases"][anchors]
         told = with_anchors(matrix, anchors, len(arrays["anchors"]))
         values = efficient(run(arrays, self._inputs, told), outputs - bases)
         failed, names = self._details["failed_searches"], list(columns.names)
         return Attribution(values, bases, outputs, None, names, self.variant, failed, rows)
+
+    def _with_stand_ins(self, rows: Rows, matrix: Floats, outputs: Floats) -> Attribution:
+        """A new level is read as the known one that f treats most alike, and gets the rest."""
+        columns, is_new = self._columns.with_levels_of("rows", rows), np.zeros(matrix.shape, bool)
+        for k, known in self._columns.levels.items():
+            is_new[:, k] = matrix[:, k] >= len(known)
+            if is_new[:, k].any():
+                levels = self._inputs.levels[self._inputs.level_columns == k]
+                levels = levels if len(levels) else np.array([np.nan])
+                tried = matrix[is_new[:, k], None].repeat(len(levels), 1)
+                tried[..., k] = levels
+                found = columns.predict(self._f, np.vstack(tried)).reshape(tried.shape[:2])
+                matrix[is_new[:, k], k] = levels[abs(found - outputs[is_new[:, k], None]).argmin(1)]
+        alike = self.explain(self._columns.decode(matrix))
+        shares = is_new / np.maximum(is_new.sum(1, keepdims=True), 1)
+        values = alike.values + shares * (outputs - alike.outputs)[:, None]
+        return replace(alike, values=values, outputs=outputs, rows=rows)
 
     def save(self, path: str | Path) -> None:
         """One file, without the model itself."""

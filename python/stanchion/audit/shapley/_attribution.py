@@ -1,14 +1,18 @@
 """Shapley values with what they explain, and how far two sets of them agree."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stanchion._arrays import Floats, as_finite
 from stanchion._options import check_integer
+from stanchion.common.figures import literal, new_figure
 from stanchion.common.statistics import Estimate, mean_of_runs
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +28,42 @@ class Attribution:
     failed_searches: int  # background rows without a counterfactual
     rows: Any = field(repr=False)
 
+    def plot(self, *, features: int = 15) -> "Figure":
+        """The most influential features: a bar each for one row, and else a dot for each row."""
+        sizes = np.abs(self.values).mean(0)
+        shown = (-sizes).argsort(kind="stable")[: check_integer("features", features, 1)]
+        figure, values = new_figure(8, 1.5 + 0.35 * len(shown)), self.values[:, shown]
+        axes, places = figure.subplots(), np.arange(len(shown))
+        if len(values) == 1:
+            axes.barh(places, values[0], color=np.where(values[0] > 0, "C3", "C0"))
+        else:
+            jitter = np.random.default_rng(0).uniform(-0.25, 0.25, values.shape)
+            axes.scatter(values, places + jitter, s=12, alpha=0.6, linewidths=0)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(places, [literal(self.feature_names[k]) for k in shown])
+        axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="change in the model's output")
+        rows = "one row" if len(values) == 1 else f"{len(values):,} rows"
+        axes.set_title(f"Shapley values of {rows} ({self.variant.replace('_', ' ')})")
+        return figure
+
     def to_shap(self) -> Any:
         """A `shap.Explanation`, for shap's plots."""
         import shap
 
-        is_frame = hasattr(self.rows, "iloc")
-        data = (
-            self.rows[self.feature_names].to_numpy(na_value=np.nan)
-            if is_frame
-            else np.atleast_2d(self.rows)
-        )
-        names = [str(name) if is_frame else f"Feature {name}" for name in self.feature_names]
-        return shap.Explanation(self.values, self.base_values, data, feature_names=names)
+        if not hasattr(self.rows, "iloc"):
+            names = [f"Feature {name}" for name in self.feature_names]
+            data = np.atleast_2d(self.rows)
+            return shap.Explanation(self.values, self.base_values, data, feature_names=names)
+        # Its plots need numbers, and show the levels' names in their place.
+        data, shown = np.empty(self.values.shape), np.empty(self.values.shape, object)
+        for k, name in enumerate(self.feature_names):
+            if (column := self.rows[name]).dtype.kind in "iuf":
+                shown[:, k] = data[:, k] = column.to_numpy(float, na_value=np.nan)
+            else:
+                shown[:, k] = np.where(column.isna(), "(missing)", [*map(str, column)]).tolist()
+                data[:, k] = np.unique(shown[:, k], return_inverse=True)[1]
+        names = [*map(str, self.feature_names)]
+        return shap.Explanation(self.values, self.base_values, data, shown, feature_names=names)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Users' arrays and data frames as one float matrix, in which a category is its level's number."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +13,10 @@ Rows = Any  # a two-dimensional array or a pandas data frame
 Function = Callable[[Rows], Any]
 
 CELLS_AT_ONCE = 2**21
+
+
+class UnknownLevel(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,14 @@ class Columns:
         is_kept = isinstance(dtype, np.dtype) and dtype.kind in "iuf"
         return cls(names, None, levels, str(dtype) if is_kept else "float64")
 
+    def with_levels_of(self, name: str, rows: Rows) -> Self:
+        """With any new levels after the known ones."""
+        table = self._aligned(name, rows)
+        levels = {
+            k: [*dict.fromkeys([*own, *_present(table, k)])] for k, own in self.levels.items()
+        }
+        return replace(self, levels=levels)
+
     def is_typed_alike(self, rows: Rows) -> bool:
         """Whether f may be given this frame as it is."""
         if self.dtypes is None or rows.columns.tolist() != self.names:
@@ -82,7 +94,7 @@ class Columns:
                 try:
                     matrix[:, k] = [codes[x] if x == x else np.nan for x in cells[:, k].tolist()]
                 except KeyError as error:
-                    raise ValueError(
+                    raise UnknownLevel(
                         f"{name} has the unknown category {error} in column {self.names[k]!r}"
                     ) from None
         if np.isinf(matrix).any():

@@ -63,7 +63,7 @@ def compare(
     coalitions: int | None = None,
     background_size: int = 100,
     categorical: Sequence[Any] = (),
-    threshold: float = 0.0,
+    threshold: float | None = None,
     seed: int = 0,
 ) -> Disagreement:
     """Explains one row with every variant, as `sample` would."""

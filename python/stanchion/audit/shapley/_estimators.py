@@ -26,7 +26,7 @@ def exact(
     variant: str = "marginal",
     background_size: int = 100,
     categorical: Sequence[Any] = (),
-    threshold: float = 0.0,
+    threshold: float | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> Attribution:
@@ -40,7 +40,8 @@ def exact(
         background_size: The most rows that are averaged over, which `variant` makes.
         categorical: Columns whose numbers are categories. Text, truth values and pandas'
             categories need no mention.
-        threshold: Counterfactuals have an output below it.
+        threshold: Counterfactuals have an output below it. By default 0 for log-odds, ½ for
+            probabilities, and else the median output.
 
     >>> f = lambda x: x[:, 0] * x[:, 1] + x[:, 2]
     >>> exact(f, [[2, 3, 1]], [[0, 0, 0], [2, 2, 2]], variant="zero").values.round(9)
@@ -65,7 +66,7 @@ def sample(
     coalitions: int | None = None,
     background_size: int = 100,
     categorical: Sequence[Any] = (),
-    threshold: float = 0.0,
+    threshold: float | None = None,
     seed: int = 0,
     progress: bool = False,
 ) -> Attribution:

@@ -5,12 +5,12 @@ import warnings
 from itertools import product
 
 import numpy as np
-from scipy.special import softmax
 
 from stanchion._arrays import Floats, Labels
 from stanchion._options import check_integer, check_number
 from stanchion.audit.shapley._columns import CELLS_AT_ONCE, Columns, Function
-from stanchion.audit.shapley._population import Population, gaps, nearest
+from stanchion.audit.shapley._dependence import Dependence
+from stanchion.audit.shapley._population import Population, nearest
 from stanchion.common.files.fields import plain_name
 
 VARIANTS = (
@@ -23,7 +23,6 @@ VARIANTS = (
     "filtered_conditional",
     "counterfactual",
 )
-_BANDWIDTH = 0.5
 
 
 class Game:
@@ -36,20 +35,21 @@ class Game:
         background: Floats,
         variant: str,
         size: int,
-        threshold: float,
+        threshold: float | None,
         seed: int,
     ) -> None:
         self.variant = plain_name(variant)
         if self.variant not in VARIANTS:
             raise ValueError(f"variant must be one of {', '.join(VARIANTS)}, got {variant!r}")
         size = check_integer("background_size", size, 1)
-        self.threshold = check_number("threshold", threshold, "(-inf, inf)")
+        if threshold is not None:
+            check_number("threshold", threshold, "(-inf, inf)")
         self.rng = np.random.default_rng(check_integer("seed", seed, 0))
         self.f, self.columns, self.width = f, columns, len(columns.names)
         self.population = Population(background, columns.is_category)
         self.failed_searches = 0
         if self.variant == "counterfactual":
-            self.anchors, sets, weights = self._counterfactuals(size)
+            self.anchors, sets, weights = self._counterfactuals(size, threshold)
         else:
             rows, counts = self._fillers(size)
             self.anchors, sets, weights = rows[:1], rows[None], counts[None]
@@ -59,7 +59,11 @@ class Game:
         self._sets = np.take_along_axis(sets, order[..., None], 1)
         self._weights = np.take_along_axis(weights / weights.sum(1, keepdims=True), order, 1)
         self.bases: Floats = (self._weights * np.take_along_axis(outputs, order, 1)).sum(1)
-        self.size = sets.shape[1]
+        self.size, self._dependence = sets.shape[1], None
+        self.cells = self.width * max(self.width, self.size)  # that a mask may take, for one row
+        if self.variant == "conditional":
+            self._dependence = Dependence(background, columns.is_category, self._sets[0], self.rng)
+            self.cells = self._dependence.size * max(self._dependence.size, self.size)
 
     def predict(self, rows: Floats) -> Floats:
         return self.columns.predict(self.f, rows)
@@ -69,33 +73,40 @@ class Game:
 
     def worth(self, rows: Floats, masks: Labels) -> Floats:
         """v(S) for each row and each of the masks, which are (m, d) or (rows, m, d)."""
-        masks = np.broadcast_to(masks, (len(rows), *masks.shape[-2:]))
-        anchors, worths = self.anchor_of(rows), np.empty(masks.shape[:2])
-        pairs = max(1, CELLS_AT_ONCE // (self.size * self.width))
-        mask_step, row_step = min(pairs, masks.shape[1]), max(1, pairs // masks.shape[1])
-        for i, j in product(range(0, len(rows), row_step), range(0, masks.shape[1], mask_step)):
-            these, place = slice(i, i + row_step), np.s_[i : i + row_step, j : j + mask_step]
-            fillers = self._sets[anchors[these]][:, None]
-            mixed = np.where(masks[place][:, :, None], rows[these, None, None], fillers)
+        if masks.ndim == 3:
+            pairs_of = zip(rows[:, None], masks, strict=True)
+            return np.vstack([self.worth(*pair) for pair in pairs_of])
+        anchors, worths = self.anchor_of(rows), np.empty((len(rows), len(masks)))
+        pairs = max(1, CELLS_AT_ONCE // self.cells)
+        mask_step, row_step = min(pairs, len(masks)), max(1, pairs // len(masks))
+        for i, j in product(range(0, len(rows), row_step), range(0, len(masks), mask_step)):
+            these, some = slice(i, i + row_step), slice(j, j + mask_step)
+            if self._dependence is None:
+                fillers = self._sets[anchors[these]][:, None]
+            else:
+                fillers = self._dependence.fill(rows[these], masks[some])
+            mixed = np.where(masks[some, None], rows[these, None, None], fillers)
             outputs = self.predict(mixed.reshape(-1, self.width)).reshape(mixed.shape[:3])
-            weights = self._weights_of(rows[these], anchors[these], masks[place])
-            worths[place] = (outputs * weights).sum(2)
+            worths[these, some] = (outputs * self._weights[anchors[these], None]).sum(2)
         return worths
 
-    def draw(self, rows: Floats, masks: Labels, quantiles: Floats) -> Floats:
-        """As `worth`, from one filler each. Over uniform quantiles, one per row, it is unbiased."""
-        anchors = self.anchor_of(rows)
-        totals = self._weights_of(rows, anchors, masks).cumsum(2)
-        chosen = (totals < quantiles[:, None, None] * totals[..., -1:]).sum(2)
-        mixed = np.where(masks, rows[:, None], self._sets[anchors[:, None], chosen])
-        return self.predict(mixed.reshape(-1, self.width)).reshape(masks.shape[:2])
+    def draw(self, rows: Floats, ranks: np.ndarray, quantiles: Floats) -> Floats:
+        """v(S) as features join by rank, and then as they leave in that order: (rows, 2d).
 
-    def _weights_of(self, rows: Floats, anchors: np.ndarray, masks: Labels) -> Floats:
-        if self.variant != "conditional":
-            return self._weights.take(anchors[:, None], 0)
-        apart = gaps(rows, self._sets[0], self.population.spread, self.columns.is_category)
-        weights: Floats = softmax(masks @ apart.mT / (-_BANDWIDTH * self.width), axis=2)
-        return weights
+        Each row has one filler. Over uniform quantiles it is unbiased.
+        """
+        anchors, growing = self.anchor_of(rows), ranks[:, None] < np.arange(self.width)[:, None]
+        totals = self._weights[anchors].cumsum(1)
+        chosen = (totals < quantiles[:, None] * totals[:, -1:]).sum(1)
+        fillers = self._sets[anchors, chosen][:, None]
+        if self._dependence is not None:
+            up, down = (
+                self._dependence.fill_in_order(rows, order, chosen)
+                for order in (ranks, self.width - 1 - ranks)
+            )
+            fillers = np.hstack([up[:, :-1], down[:, :0:-1]])
+        mixed = np.where(np.hstack([growing, ~growing]), rows[:, None], fillers)
+        return self.predict(mixed.reshape(-1, self.width)).reshape(len(rows), -1)
 
     def _fillers(self, size: int) -> tuple[Floats, Floats]:
         population = self.population
@@ -130,15 +141,16 @@ class Game:
         draws = [self._one_per_bin(column, size) for column in self._ranked().T]
         return self.rng.permuted(np.transpose(draws), axis=0), np.ones(size)
 
-    def _counterfactuals(self, size: int) -> tuple[Floats, Floats, Floats]:
+    def _counterfactuals(self, size: int, threshold: float | None) -> tuple[Floats, Floats, Floats]:
         anchors = self._fillers(size)[0]
+        outputs = self.predict(anchors)
+        level = usual_threshold(outputs) if threshold is None else threshold
         sets, counts = self.population.counterfactuals(
-            anchors, size, lambda rows, _: self.predict(rows) < self.threshold, self.rng
+            anchors, size, lambda rows, _: self.predict(rows) < level, self.rng
         )
         if not counts.any():
-            outputs = self.predict(anchors)
             raise ValueError(
-                f"no counterfactual has an output below the threshold, {self.threshold:g}; "
+                f"no counterfactual has an output below the threshold, {level:g}; "
                 f"pass one within f's range, {outputs.min():.3g} to {outputs.max():.3g}"
             )
         self.failed_searches = int((counts == 0).sum())
@@ -150,3 +162,10 @@ class Game:
             )
         weights = (np.arange(size) < counts[:, None]).astype(float)
         return anchors[counts > 0], sets[counts > 0], weights[counts > 0]
+
+
+def usual_threshold(outputs: Floats) -> float:
+    """0 for log-odds and ½ for probabilities. Other outputs are split at their median."""
+    if outputs.min() < 0:
+        return 0.0
+    return 0.5 if outputs.min() < 0.5 and outputs.max() <= 1 else float(np.median(outputs))

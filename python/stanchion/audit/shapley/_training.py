@@ -28,14 +28,12 @@ def noisy_values(game: Game, rows: Floats, progress: bool) -> Floats:
     """Each row's gains along one order of the features and its reverse, with one filler."""
     width, rng, values = game.width, game.rng, np.empty(rows.shape)
     quantiles = (rng.permutation(len(rows)) + 1 - rng.random(len(rows))) / len(rows)
-    step = max(1, CELLS_AT_ONCE // (2 * width * max(width, game.size)))
+    step = max(1, CELLS_AT_ONCE // (2 * max(game.cells // min(game.size, width), width * width)))
     firsts = range(0, len(rows), step)
     for first in track(firsts, "Sampling", unit="batch", progress=progress):
         these = slice(first, first + step)
         ranks = rng.random(rows[these].shape).argsort(1)
-        # One loop: from no feature to all, and back by dropping them in the same order.
-        growing = ranks[:, None] < np.arange(width)[:, None]
-        worths = game.draw(rows[these], np.hstack([growing, ~growing]), quantiles[these])
+        worths = game.draw(rows[these], ranks, quantiles[these])
         up, down = np.split(np.roll(worths, -1, 1) - worths, 2, axis=1)
         values[these] = np.take_along_axis((up - down) / 2, ranks, 1)
     # Most of the noise is the filler's own effect, which all rows that drew it share.
