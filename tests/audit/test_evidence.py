@@ -204,3 +204,30 @@ def test_sensitivity_equals_another_prior():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         compare(**{"x": X, "y": Y} | change)
+
+
+@pytest.mark.parametrize("gate", ["linear", "sigmoid"])
+@pytest.mark.parametrize("curve", [lambda x: x + 3 * (x > 0), np.sign, lambda x: np.sin(3 * x)])
+def test_a_misfit_has_no_winner(curve, gate):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-3, 3, 100)
+    found = compare(x, curve(x) + 0.2 * rng.normal(size=100), gate=gate)
+    assert (found.fits, found.winner) == (False, None)
+
+
+def test_misfits_in_several_inputs_and_of_a_given_noise():
+    rng = np.random.default_rng(0)
+    x, noise = rng.uniform(-2, 2, (400, 2)), rng.normal(size=400)
+    assert not compare(x, np.sin(2 * x).prod(1) + noise / 5).fits
+    assert compare(x, x.sum(1) + noise).winner == "linear"
+    assert not compare(x[:, 0], x[:, 0] + noise, noise=0.5).fits
+
+
+@pytest.mark.parametrize("count", [5, 30, 500])
+def test_right_models_fit(count):
+    rng, verdicts = np.random.default_rng(count), []
+    for k in range(60):
+        x = rng.uniform(-3, 3, count).round(1 + k % 2 * 9) + np.arange(count) * 1e-9 * (count < 9)
+        y = 1 + x + k % 3 * x**2 + rng.standard_t(5, count)
+        verdicts.append(compare(x[y.argsort()], np.sort(y)).fits)
+    assert sum(verdicts) >= 59

@@ -1,8 +1,8 @@
 """The three models' evidence on the user's data, in the user's units."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from scipy import linalg
@@ -13,12 +13,17 @@ from stanchion.audit.evidence import _exact, _sampled
 from stanchion.audit.evidence._design import Design, linear_terms
 from stanchion.audit.evidence._posterior import Curvature, Fit
 from stanchion.audit.evidence._priors import GaussianPrior, Prior
+from stanchion.audit.evidence._residuals import are_noise
+from stanchion.common.figures import literal, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Model = Literal["linear", "smooth", "routed"]
 Gate = Literal["linear", "sigmoid"]
 
 MOST_INPUTS = 10
-_PREDICTED_AT_ONCE = 8192
+_PREDICTED_AT_ONCE, _MOST_CHECKED, _MOST_DRAWN = 8192, 50_000, 3000
 
 
 class Prediction(NamedTuple):
@@ -38,6 +43,16 @@ class _Setting(NamedTuple):
     units: _Units
     gate: Gate
     seed: int
+    is_noise_given: bool
+
+    def some_points(self, most: int) -> tuple[Floats, Floats]:
+        """In random order, and in the user's units."""
+        design, units, *_ = self
+        count = len(design.y)
+        rows = np.random.default_rng(self.seed).choice(count, min(most, count), replace=False)
+        return units.x_centre + units.x_scale * design.x[
+            rows
+        ], units.y_centre + units.y_scale * design.y[rows]
 
     def fits(self, prior: Prior) -> dict[str, Fit]:
         design, size = self.design, prior._size()
@@ -57,15 +72,21 @@ class _Setting(NamedTuple):
         fits, (design, units, *_) = self.fits(prior), self
         base = design.log_best - len(design.y) * float(np.log(units.y_scale))
         routed, factor = fits["routed"], units.y_scale / np.outer(units.x_scale, units.x_scale)
-        return Evidence(
+        found = Evidence(
             {name: base + fit.log_ratio for name, fit in fits.items()},
             routed.standard_error,
             design.noise * units.y_scale,
             Curvature._of(routed.curvatures * factor.squeeze(), routed.weights),
             prior,
+            True,
             self,
             fits,
         )
+        x, y = self.some_points(_MOST_CHECKED)
+        curve = found.predict(x, model=found._leader).mean
+        noise = design.noise if self.is_noise_given else None
+        scaled = x / x.std(0).clip(1e-300), curve, (y - curve) / units.y_scale
+        return replace(found, fits=are_noise(*scaled, noise))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +96,19 @@ class Evidence:
     noise: float
     curvature: Curvature  # under the routed model
     prior: Prior
+    fits: bool  # whether the leading model leaves residuals that are only noise
     _setting: _Setting = field(repr=False)
     _fits: dict[str, Fit] = field(repr=False)
+
+    @property
+    def winner(self) -> Model | None:
+        """The model with the most evidence; or None if it does not fit, and so none does."""
+        return self._leader if self.fits else None
+
+    @property
+    def _leader(self) -> Model:
+        models: tuple[Model, ...] = get_args(Model)
+        return max(models, key=lambda model: self._fits[model].log_ratio)
 
     def log_bayes_factor(self, model: Model, against: Model) -> float:
         return self._fit(model).log_ratio - self._fit(against).log_ratio
@@ -104,6 +136,25 @@ class Evidence:
         """The same comparison, with the prior's curvature multiplied by each factor."""
         checked = [check_number("a factor", factor, "(0, inf)") for factor in factors]
         return {factor: self._setting.evidence(self.prior._times(factor)) for factor in checked}
+
+    def plot(self, *, x_label: str = "x", y_label: str = "y") -> "Figure":
+        """The data with the models' curves, and the leader's residuals."""
+        (x, y), figure = self._setting.some_points(_MOST_DRAWN), new_figure(8, 5.5)
+        above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+        curve = self.predict(x, model=self._leader).mean
+        along, dots = x[:, 0] if x.shape[1] == 1 else curve, {"s": 10, "c": "grey", "linewidths": 0}
+        above.scatter(along, y, **dots), below.scatter(along, y - curve, **dots)
+        if x.shape[1] == 1:
+            grid = np.linspace(x.min(), x.max(), 200)
+            for model, style in zip(get_args(Model), ("-", "--", ":"), strict=True):
+                above.plot(grid, self.predict(grid, model=model).mean, style, label=model)
+            above.legend()
+        verdict = f"The evidence favours {self.winner}" if self.fits else "No model fits"
+        above.set(ylabel=literal(y_label), title=verdict)
+        below.axhline(0, color="black", linewidth=0.8)
+        across = literal(x_label) if x.shape[1] == 1 else f"prediction of {self._leader}"
+        below.set(xlabel=across, ylabel=f"residual of {self._leader}")
+        return figure
 
     def _fit(self, model: str) -> Fit:
         if model not in self._fits:
@@ -151,7 +202,8 @@ def compare(
         (values.ravel() - units.y_centre) / units.y_scale,
         None if noise is None else check_number("noise", noise, "(0, inf)") / units.y_scale,
     )
-    return _Setting(design, units, gate, check_integer("seed", seed, 0)).evidence(prior)
+    seed = check_integer("seed", seed, 0)
+    return _Setting(design, units, gate, seed, noise is not None).evidence(prior)
 
 
 def _columns(x: Any) -> Floats:
