@@ -158,7 +158,7 @@ def test_a_costly_way_out_is_not_taken_for_a_trap():
     ("options", "message"),
     [
         ({"discount": 1}, "solve_average"),
-        ({"discount": 1.5}, r"discount must be in \[0, 1\)"),
+        ({"discount": 1.5}, r"discount must be in \[0, 1\]"),
         ({"discount": 0.999, "tol": 1e-15}, "float64 cannot certify"),
         ({"discount": 0.9, "damping": 0}, "damping must be in"),
     ],

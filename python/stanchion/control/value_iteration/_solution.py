@@ -24,7 +24,7 @@ class Origin(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class _Result:
     values: Floats
-    policy: Indices  # an action for each state
+    policy: Indices  # an action for each state; with a horizon, a row of them for each step
     spans: Floats = field(repr=False)  # of Tv − v, at each sweep
     damping: float  # at the end
     skipped: float  # the share of the actions' evaluations that elimination saved

@@ -12,15 +12,18 @@ from stanchion.control._errors import NotConvergedError
 from stanchion.control._mdp import MDP, Indices
 from stanchion.control._precision import ROUNDING, require_reachable
 from stanchion.control.value_iteration._chain import class_extremes, closed_classes, traps
+from stanchion.control.value_iteration._episodic import backward_induction, policy_iteration
 from stanchion.control.value_iteration._solution import AverageSolution, Origin, Solution
 
 _SWEEPS_BETWEEN_CHECKS = 32
+_MOST_DECISIONS = 2**28  # a horizon times the states
 
 
 def solve(
     mdp: MDP,
     *,
-    discount: float,
+    discount: float | None = None,
+    horizon: int | None = None,
     tol: float = 1e-6,
     damping: float | None = None,
     max_steps: int = 1_000_000,
@@ -32,17 +35,51 @@ def solve(
     array([280., 180.])
 
     Args:
+        discount: With 1, the total reward of episodes, which must be able to end.
+        horizon: A number of steps, after which all ends. `policy` then has a row for each step,
+            and the discount is 1 by default.
         damping: The share of each update that is taken. By default 1, or ½ once values oscillate.
         max_steps: The sweeps after which it raises `NotConvergedError`.
     """
-    if discount == 1:
-        raise ValueError("discount must be below 1; solve_average maximises the reward per step")
-    run = _Run(mdp, check_number("discount", discount, "[0, 1)"), tol, damping)
+    if not isinstance(mdp, MDP):
+        raise TypeError(f"mdp must be an MDP, got {type(mdp).__name__}")
+    if discount is None and horizon is None:
+        raise TypeError("solve needs a discount or a horizon")
+    discount = check_number("discount", 1 if discount is None else discount, "[0, 1]")
+    if horizon is not None or discount == 1:
+        return _solve_total(mdp, discount, horizon, check_number("tol", tol, "(0, inf)"), max_steps)
+    run = _Run(mdp, discount, tol, damping)
     failure = run.converge(max_steps)
     lower, upper = (run.backups + run.horizon * end for end in run.ends)
     solution = Solution((lower + upper) / 2, **run.summary(), lower=lower, upper=upper)
     if failure:
         raise NotConvergedError(failure, solution)
+    return solution
+
+
+def _solve_total(
+    mdp: MDP, discount: float, horizon: int | None, tol: float, max_steps: int
+) -> Solution:
+    if horizon is None:
+        found = policy_iteration(mdp, check_integer("max_steps", max_steps, 1))
+    else:
+        longest = min(max_steps, _MOST_DECISIONS // mdp.shape[0])
+        found = backward_induction(mdp, discount, check_integer("horizon", horizon, 1, longest))
+    values, errors, rows = found[:3]
+    solution = Solution(
+        values,
+        mdp.actions[rows],
+        np.array(found.spans),
+        damping=1.0,
+        skipped=0.0,
+        _origin=Origin(mdp, np.atleast_2d(rows)[0], discount, tol, 0),
+        lower=values - errors,
+        upper=values + (errors if found.is_optimal else np.inf),
+    )
+    if not found.is_optimal:
+        message = f"after {max_steps:,} rounds the policy still improves; raise max_steps"
+        raise NotConvergedError(message, solution)
+    require_reachable(tol, float(errors.max()))
     return solution
 
 
