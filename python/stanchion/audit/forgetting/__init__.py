@@ -4,6 +4,7 @@ from stanchion.common.extras import require_extra
 
 require_extra("models")
 
+from stanchion.audit.forgetting._callback import TrackerCallback  # noqa: E402
 from stanchion.audit.forgetting._heads import Tuning, tune_head  # noqa: E402
 from stanchion.audit.forgetting._learners import Classifier, LanguageModel  # noqa: E402
 from stanchion.audit.forgetting._report import Report, Tradeoff, Transfer, tradeoff  # noqa: E402
@@ -17,6 +18,7 @@ __all__ = [
     "Snapshot",
     "Task",
     "Tracker",
+    "TrackerCallback",
     "Tradeoff",
     "Transfer",
     "Tuning",
