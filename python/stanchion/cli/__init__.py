@@ -14,9 +14,11 @@ from stanchion.cli import (
     _editing,
     _embeddings,
     _epidemic,
+    _evidence,
     _guard,
     _hallucination,
     _harm,
+    _mdp,
     _merging,
     _preferences,
     _reproduce,
@@ -24,6 +26,7 @@ from stanchion.cli import (
     _safety_recovery,
     _saliency,
     _scheduling,
+    _shapley,
     _unlearning,
 )
 from stanchion.cli._outputs import HELD
@@ -41,6 +44,8 @@ app.command()(_guard.guard)
 app.add_typer(_hallucination.group, name="hallucination")
 app.add_typer(_harm.group, name="harm")
 app.command()(_saliency.saliency)
+app.command()(_shapley.shapley)
+app.command()(_evidence.evidence)
 app.add_typer(_risk_reward.group, name="risk-reward")
 app.add_typer(_editing.group, name="edit")
 app.command()(_unlearning.unlearn)
@@ -50,6 +55,7 @@ app.add_typer(_scheduling.group, name="schedule")
 app.add_typer(_embeddings.group, name="embeddings")
 app.add_typer(_epidemic.group, name="epidemic")
 app.command()(_preferences.preferences)
+app.command()(_mdp.mdp)
 app.command()(_reproduce.reproduce)
 
 

@@ -2,9 +2,7 @@
 
 import ast
 import os
-import pkgutil
 import re
-import runpy
 import shutil
 import sys
 from collections import Counter
@@ -22,6 +20,7 @@ from typer import Argument, Option
 from stanchion import Cluster
 from stanchion._options import RobustRule
 from stanchion.cli._cluster import Cpus, Gpus
+from stanchion.cli._functions import load_function
 from stanchion.cli._outputs import claim_output
 from stanchion.cli._terminal import (
     JsonFlag,
@@ -236,20 +235,13 @@ def _run_of(output: Path) -> str | None:
 
 
 def _build(app: str, index: int, count: int) -> epidemic.Node:
-    source, _, function = app.rpartition(":")
-    if not source or not function.isidentifier():
-        raise ValueError(f"--app must be FILE.py:FUNCTION or MODULE:FUNCTION, got {app!r}")
     require_extra("models")
     import torch
 
     torch.manual_seed(0)  # so that all nodes start from the same weights
-    is_file = source.endswith(".py")
-    sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
-    names = runpy.run_path(source) if is_file else vars(pkgutil.resolve_name(source))
-    if not callable(names.get(function)):
-        raise ValueError(f"{source} has no function {function}")
+    function = load_function("--app", app)
     try:
-        built = names[function](index, count)
+        built = function(index, count)
     except TypeError as error:
         raise ValueError(f"{app}, called with (index, count): {error}") from None
     if not isinstance(built, epidemic.Node):
