@@ -27,7 +27,8 @@ class Descent:
     The defaults depend on whether the model grows, and on whether it is asked in a chat.
 
     Attributes:
-        max_steps: Of Adam; by default 10 to 16.
+        max_steps: Of Adam; by default 10 to 16. A new neuron whose fact a chat model would not
+            yet write gets up to three times as many.
         tol: A fact stops once its loss, times the tokens in its answer, is below this.
         step_length: Of the first step, which sets the learning rate.
         max_length: Of all layers' shifts together.
@@ -55,6 +56,7 @@ class Limits(NamedTuple):
     max_length: float
     decay: float
     drift: float
+    overtime: int = 1  # times `max_steps`, for facts that the model would not yet write
 
     def descent(self) -> Descent:
         return Descent(**{field.name: getattr(self, field.name) for field in fields(Descent)})
@@ -66,7 +68,7 @@ _DEFAULTS = {
     (False, False): Limits(10, 0.5, 0.1, 0.6, 0.01, 0.0625),
     (False, True): Limits(16, 0.3, 0.35, 2, 0.5, 0.0625),
     (True, False): Limits(12, 0.1, 0.2, 1.5, 0.01, 0.0625),
-    (True, True): Limits(16, 0.3, 0.45, 3, 0.05, 0.2),
+    (True, True): Limits(16, 0.3, 0.45, 3, 0.05, 0.2, 3),
 }
 
 
@@ -89,13 +91,15 @@ def find_shifts(
         adam = torch.optim.Adam([shares], lr=limits.step_length / shares[0].numel() ** 0.5)
         found, is_open = torch.zeros_like(shares), np.ones(len(groups), dtype=bool)
         lengths = np.array([len(r.lines[0].answer) for group in groups for r in group])
-        for step in range(limits.max_steps * _patience(groups)):
+        # One shift for several answers takes more steps to find.
+        steps = limits.max_steps * np.minimum([*map(len, groups)], 3)
+        for step in range(limits.overtime * steps.max()):
             with torch.enable_grad():
-                losses = batch.losses(shares * norms, is_open[owners], step)
+                losses, is_written = batch.losses(shares * norms, is_open[owners], step)
                 total = losses.sum() + limits.decay * shares.flatten(1).norm(dim=1).sum()
             is_missed = ~(losses.detach().cpu().numpy() * lengths < limits.tol)
             is_open &= np.bincount(owners, is_missed) > 0
-            is_open &= [step < limits.max_steps * _patience([group]) for group in groups]
+            is_open &= step < steps * np.where(np.bincount(owners, ~is_written), limits.overtime, 1)
             if not is_open.any():
                 break
             (shares.grad,) = torch.autograd.grad(total, shares)
@@ -106,11 +110,6 @@ def find_shifts(
     if not states.isfinite().all():
         raise ValueError(f"the targets overflow in {network.model.dtype}; use float32 or bfloat16")
     return shifts, states
-
-
-def _patience(groups: Sequence[Sequence[Request]]) -> int:
-    """One shift for several answers takes more steps to find."""
-    return min(max(map(len, groups)), 3)
 
 
 class _Batch:
@@ -148,8 +147,13 @@ class _Batch:
         found = self._passes.states(shifts, [*chain(*firsts)])
         return two_rows(found.split([*map(len, firsts)])).transpose(1, 2)
 
-    def losses(self, shifts: Tensor, is_open: NDArray[np.bool_], step: int) -> Tensor:
-        """Of the open requests, and 0 for the others. Step 0 must be with no shift."""
+    def losses(
+        self, shifts: Tensor, is_open: NDArray[np.bool_], step: int
+    ) -> tuple[Tensor, NDArray[np.bool_]]:
+        """Of the open requests, and 0 for the others; and whether each one's own line is greedy.
+
+        Step 0 must be with no shift.
+        """
         tensor, lines = partial(torch.as_tensor, device=shifts.device), self._lines
         turns = [_taking_turns(own, step) for own in compress(self._asked, is_open)]
         probes = [own[step % len(own)] for own in compress(self._probes, is_open)]
@@ -172,7 +176,10 @@ class _Batch:
         # The first token decides whether the new answer is blurted out.
         shares = [0.15 if n else 1 for k in probes for n in range(len(lines[k].answer) or 1)]
         terms = torch.cat([surprise, self._drift * tensor(shares) * drift])
-        return terms.new_zeros(len(is_open)).index_add(0, tensor(self._requests[rows]), terms)
+        losses = terms.new_zeros(len(is_open)).index_add(0, tensor(self._requests[rows]), terms)
+        is_lost = answers.argmax(1).cpu().numpy() != tokens
+        lost = np.array(rows[: len(tokens)])[is_lost]
+        return losses, ~np.isin([own[0] for own in self._asked], lost)
 
     def _keep_before(self, probes: list[int], logs: Tensor) -> None:
         counts = [len(self._lines[k].answer) or 1 for k in probes]
