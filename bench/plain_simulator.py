@@ -13,6 +13,7 @@ class Job:
     length: int
     generated: int = 0
     cached: int = 0
+    admitted: float | None = None
 
 
 class Server:
@@ -65,7 +66,7 @@ class Server:
         self.enqueue(job)
 
     def admit(self) -> None:
-        hardware, scheduler = self.hardware, self.scheduler
+        hardware, scheduler, started = self.hardware, self.scheduler, self.now
         while self.waiting:
             job, held = self.waiting[0][1], self.held
             victims: list[Job] = []
@@ -88,6 +89,7 @@ class Server:
             for victim in victims:
                 self.evict(victim)
             self.running.append(job)
+            job.admitted = started if job.admitted is None else job.admitted
             self.held += job.context
             self.now += job.cached * hardware.swap_seconds
 
@@ -117,7 +119,9 @@ class Server:
                 if job.generated == job.length:
                     finished.append(job)
                     if scheduler is not None:
-                        scheduler.finish(job.number, job.length)
+                        scheduler.finish(
+                            job.number, job.length, seconds=self.now - (job.admitted or 0)
+                        )
                 elif scheduler is not None:
                     scheduler.advance(job.number, job.generated)
         for job in finished:

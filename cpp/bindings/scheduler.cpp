@@ -46,11 +46,14 @@ Doubles indices_of(const Doubles& costs, const Doubles& ages,
 }
 
 Server server_of(const py::dict& settings) {
-  const Server server{
-      settings["step"].cast<std::array<double, 7>>(), settings["kv_tokens"].cast<std::int64_t>(),
-      settings["slots"].cast<std::int64_t>(),         settings["step_tokens"].cast<std::int64_t>(),
-      settings["lookahead"].cast<std::int64_t>(),     settings["swaps"].cast<bool>(),
-      settings["swap_seconds"].cast<double>()};
+  const Server server{settings["step"].cast<std::array<double, 7>>(),
+                      settings["experts"].cast<std::array<double, 2>>(),
+                      settings["kv_tokens"].cast<std::int64_t>(),
+                      settings["slots"].cast<std::int64_t>(),
+                      settings["step_tokens"].cast<std::int64_t>(),
+                      settings["lookahead"].cast<std::int64_t>(),
+                      settings["swaps"].cast<bool>(),
+                      settings["swap_seconds"].cast<double>()};
   if (server.slots < 1 || server.slots > server.step_tokens || server.lookahead < 1) {
     throw py::value_error("slots must be from 1 to step_tokens, and lookahead positive");
   }
@@ -64,7 +67,8 @@ Policy policy_of(const py::dict& settings) {
       {"oracle", PolicyKind::oracle}, {"sagesched", PolicyKind::sagesched}};
   Policy policy{kinds.at(settings["policy"].cast<std::string>()),
                 settings["refresh_tokens"].cast<std::int64_t>(),
-                settings["guard_seconds"].cast<double>(),
+                {settings["guard_seconds"].cast<double>(), settings["guard_share"].cast<double>(),
+                 settings["guard_memory"].cast<std::int64_t>()},
                 settings["margin"].cast<double>(),
                 {}};
   if (policy.refresh_tokens < 1 || !(policy.margin >= 0)) throw py::value_error("bad policy");

@@ -33,11 +33,26 @@ void PooledHistory::predict(std::int64_t generated, std::vector<double>& lengths
     lengths.push_back(longer[(2 * k + 1) * count / (2 * taken)]);
 }
 
+double Guard::at(double arrival) {
+  latest_ = arrival;
+  return reading_ + (arrival - origin_) / seconds_;
+}
+
+void Guard::observe(double service_seconds) {
+  if (share_ == 0) return;
+  reading_ = at(latest_);
+  origin_ = latest_;
+  count_ = std::min(count_ + 1, memory_);
+  mean_ += (service_seconds - mean_) / count_;
+  seconds_ = std::max(share_ * mean_, 1e-3);
+}
+
 bool Policy::learns() const {
   return kind == PolicyKind::sjf || kind == PolicyKind::trail || kind == PolicyKind::sagesched;
 }
 
-Rank Policy::rank(std::size_t index, const Request& request, std::int64_t generated) {
+Rank Policy::rank(std::size_t index, const Request& request, double lateness,
+                  std::int64_t generated) {
   if (learns()) predictor.predict(index, generated, lengths);
   const std::int64_t next = generated + refresh_tokens;
   const double age = service_cost(request.input_tokens, generated);
@@ -65,7 +80,7 @@ Rank Policy::rank(std::size_t index, const Request& request, std::int64_t genera
       for (auto length = lengths.rbegin(); length != lengths.rend(); ++length) {
         hull.add_sample(service_cost(request.input_tokens, *length), 1);
       }
-      return {std::log1p(hull.index_at(age)) + request.arrival / guard_seconds, next, kNever};
+      return {std::log1p(hull.index_at(age)) + lateness, next, kNever};
     }
     default:
       return {std::log1p(service_cost(request.input_tokens, request.output_tokens) - age), next,

@@ -45,15 +45,32 @@ struct Rank {
   std::int64_t preemptible_until;  // the same
 };
 
+// A clock that gains 1 in `seconds`. With a `share`, those follow the mean service time.
+class Guard {
+ public:
+  Guard(double seconds, double share, std::int64_t memory)
+      : seconds_(seconds), share_(share), memory_(memory) {}
+
+  double at(double arrival);
+  void observe(double service_seconds);
+
+ private:
+  double seconds_;  // infinite for no guard
+  double share_;
+  std::int64_t memory_, count_ = 0;
+  double origin_ = 0, reading_ = 0, latest_ = 0, mean_ = 0;
+};
+
 struct Policy {
   PolicyKind kind;
   std::int64_t refresh_tokens;
-  double guard_seconds;  // infinite for no guard
-  double margin;         // by which a waiting request's key must be lower, to displace another
+  Guard guard;
+  double margin;  // by which a waiting request's key must be lower, to displace another
   Predictor predictor;
 
   bool learns() const;
-  Rank rank(std::size_t index, const Request& request, std::int64_t generated);
+  // `lateness` is the guard's reading at the request's arrival.
+  Rank rank(std::size_t index, const Request& request, double lateness, std::int64_t generated);
 
   std::vector<double> lengths{};
   std::vector<Edge> edges{};

@@ -1,6 +1,7 @@
 #include "scheduler/simulator.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <set>
 #include <tuple>
@@ -16,6 +17,7 @@ struct Job {
   std::size_t index;
   Rank rank;
   std::int64_t context;  // the prompt and the answer so far; a running job holds this much memory
+  double lateness, admitted = -1;
   std::int64_t generated = 0, cached = 0;
 
   bool is_decoding() const { return generated > 0 && cached + 1 == context; }
@@ -35,7 +37,9 @@ class Simulation {
       if (is_idle()) now_ = std::max(now_, next_arrival());
       for (; next_arrival() <= now_; ++arrived_) {
         const Request& request = requests_[arrived_];
-        waiting_.insert({arrived_, policy_.rank(arrived_, request, 0), request.input_tokens});
+        const double lateness = policy_.guard.at(request.arrival);
+        waiting_.insert({arrived_, policy_.rank(arrived_, request, lateness, 0),
+                         request.input_tokens, lateness});
       }
       swapped_tokens_ = 0;
       const bool is_full = held_ > server_.kv_tokens;
@@ -63,7 +67,10 @@ class Simulation {
 
   double step_seconds(double tokens, double read, double pairs) const {
     const auto [a, b, c, d, e, f, g] = server_.step;
-    return std::max(a + b * tokens, c + d * tokens) + (pairs > 0 ? e + g : e) * read + f * pairs;
+    const auto [all, share] = server_.experts;
+    const double experts = all > 0 ? all * (1 - std::pow(1 - share, tokens)) : 0;
+    return std::max(a + b * tokens, c + d * tokens) + (pairs > 0 ? e + g : e) * read + f * pairs +
+           experts;
   }
 
   void evict(std::vector<Job>::iterator place) {
@@ -87,7 +94,8 @@ class Simulation {
         if (next == waiting_.end() || tried++ == server_.lookahead) return;
         if (can_make_room(*next)) break;
       }
-      const Job job = *next;
+      Job job = *next;
+      if (job.admitted < 0) job.admitted = now_;
       waiting_.erase(next);
       while (!fits(job, held_, running_.size())) {
         auto worst = running_.end();
@@ -177,10 +185,11 @@ class Simulation {
         timeline_.last_token[job.index] = now_;
         held_ -= job.context;
         if (policy_.learns()) policy_.predictor.learn(job.index);
+        policy_.guard.observe(now_ - job.admitted);
         continue;
       }
       if (job.generated == job.rank.refresh_at) {
-        job.rank = policy_.rank(job.index, request, job.generated);
+        job.rank = policy_.rank(job.index, request, job.lateness, job.generated);
       }
       *kept++ = job;
     }

@@ -14,6 +14,8 @@ struct Server {
   // chunks compare P pairs of tokens: max(a + b n, c + d n) + e K + f P, and g K more if there
   // is any prefill.
   std::array<double, 7> step;
+  // Seconds to read all experts, and the share of them that a token uses.
+  std::array<double, 2> experts;
   std::int64_t kv_tokens, slots, step_tokens;  // slots <= step_tokens
   std::int64_t lookahead;  // the first of this many waiting requests that fits is admitted
   bool swaps;              // or else an evicted request is recomputed

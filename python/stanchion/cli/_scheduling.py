@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import typer
@@ -15,14 +16,15 @@ from stanchion.cli._proxies import (
     MaxBodyBytes,
     Port,
     Timeout,
-    Upstream,
     announce,
 )
+from stanchion.cli._servers import ApiKeyVariable
 from stanchion.cli._terminal import (
     JsonFlag,
     Overwrite,
     console,
     default_of,
+    interval,
     new_table,
     print_json,
     printable,
@@ -51,10 +53,13 @@ HardwareName = Annotated[
 KvTokens = Annotated[int | None, Option(help="KV memory, in place of the hardware's.")]
 Slots = Annotated[int | None, Option(help="Requests at once, in place of the hardware's.")]
 Guard = Annotated[
-    float, Option(help="Lower values bound the longest wait more tightly; inf for no guard.")
+    float | None,
+    Option(
+        help="Lower values bound the longest wait more tightly; inf for no guard. "
+        "[default: follows the service times]"
+    ),
 ]
 _DEFAULT_HARDWARE = "rtx4090-llama3.1-8b"
-_GUARD_SECONDS = default_of(scheduling.compare, "guard_seconds")
 _POLICIES = default_of(scheduling.compare, "policies")
 Eviction = Literal["swap", "recompute"]
 
@@ -74,7 +79,7 @@ def simulate(
     ] = None,
     kv_tokens: KvTokens = None,
     slots: Slots = None,
-    guard_seconds: Guard = _GUARD_SECONDS,
+    guard_seconds: Guard = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Replay a trace on a simulated server."""
@@ -110,7 +115,7 @@ def compare(
     figure: Annotated[Path | None, Option(help="A .png, .svg or .pdf file for the curves.")] = None,
     kv_tokens: KvTokens = None,
     slots: Slots = None,
-    guard_seconds: Guard = _GUARD_SECONDS,
+    guard_seconds: Guard = None,
     overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -151,13 +156,27 @@ def fit(
     slots: Annotated[int, Option(help="The most requests that run at once.")] = 256,
     step_tokens: Annotated[int, Option(help="The most tokens in a step.")] = 2048,
     layers: Annotated[int | None, Option(help="The model's, for a profile of kernels.")] = None,
+    gpus: Annotated[
+        int | None, Option(help="That share each layer. [default: as in the name, such as tp2]")
+    ] = None,
+    hidden_size: Annotated[int | None, Option(help="The model's, for several GPUs.")] = None,
+    link_speed: Annotated[float | None, Option(help="Between the GPUs, in GB a second.")] = None,
+    link_latency: Annotated[float, Option(help="Of that link, in seconds.")] = 20e-6,
     overwrite: Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Describe your own server, from the times of its steps."""
     claim_output(output, profile, overwrite=overwrite)
     hardware = scheduling.Hardware.fit(
-        profile, kv_tokens=kv_tokens, slots=slots, step_tokens=step_tokens, layers=layers
+        profile,
+        kv_tokens=kv_tokens,
+        slots=slots,
+        step_tokens=step_tokens,
+        layers=layers,
+        gpus=gpus,
+        hidden_size=hidden_size,
+        link_speed=link_speed,
+        link_latency=link_latency,
     )
     hardware.save(output)
     if as_json:
@@ -166,17 +185,25 @@ def fit(
         formula = (
             "max({:g} + {:g} n, {:g} + {:g} n) + {:g} K + {:g} P, and {:g} K more with prefill"
         )
-        print(f"Seconds per step: {formula.format(*hardware.step)}\nWrote {printable(output)}.")
+        experts = "; and {:g} (1 - (1 - {:g})^n) for the experts".format(*hardware.experts)
+        formula = formula.format(*hardware.step) + experts * bool(hardware.experts[0])
+        print(f"Seconds per step: {formula}\nWrote {printable(output)}.")
 
 
 @group.command()
 def gateway(
-    upstream: Upstream,
+    upstream: Annotated[
+        list[str],
+        Option(metavar="URL", help="A server. Repeat it for several that have the same models."),
+    ],
     host: Host = "127.0.0.1",
     port: Port = 8400,
-    slots: Annotated[int, Option(help="Requests at the upstream at once: its batch size.")] = 8,
+    slots: Annotated[
+        int | None, Option(help="Requests at each upstream at once. [default: as it says, or 8]")
+    ] = None,
     max_queue: Annotated[int, Option(help="Requests that may wait; more get 429.")] = 1024,
     max_body_bytes: MaxBodyBytes = 4 * 2**20,
+    max_queue_bytes: Annotated[int, Option(help="Of all open bodies; more get 429.")] = 2**28,
     priority: Annotated[
         Literal["vllm", "sglang"] | None,
         Option(help="Also send `priority`, as this engine reads it."),
@@ -185,7 +212,7 @@ def gateway(
     history: Annotated[
         Path | None, Option(help="A .safetensors file, to resume from and to save in.")
     ] = None,
-    guard_seconds: Guard = _GUARD_SECONDS,
+    guard_seconds: Guard = None,
     timeout: Timeout = 600,
     drain_seconds: DrainSeconds = 60,
 ) -> None:
@@ -197,6 +224,7 @@ def gateway(
         slots=slots,
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
+        max_queue_bytes=max_queue_bytes,
         priority=priority,
         embedder=None if embedder == "none" else embedder,
         history=history,
@@ -205,6 +233,67 @@ def gateway(
         drain_seconds=drain_seconds,
         on_ready=announce,
     )
+
+
+@group.command()
+def replay(
+    trace: Annotated[
+        Path, Argument(metavar="TRACE", help="A table with a `prompt` column, or any trace.")
+    ],
+    server: Annotated[
+        str, Option(metavar="URL", help="An OpenAI-compatible server, with no other traffic.")
+    ],
+    model: Annotated[str | None, Option(help="[default: the first that it lists]")] = None,
+    load: Annotated[float, Option(help="A share of the server's measured capacity.")] = 0.9,
+    requests: Annotated[
+        int, Option(help="The most in a run. As many others teach the gateway.")
+    ] = 200,
+    seeds: Annotated[int, Option(help="Each is a direct run and one through the gateway.")] = 5,
+    max_tokens: Annotated[int, Option(help="For the answer to each prompt.")] = 512,
+    slots: Annotated[
+        int | None, Option(help="Requests that it runs at once. [default: as it says]")
+    ] = None,
+    hardware: Annotated[
+        str | None, Option(help="For the forecast. [default: fitted to the server]")
+    ] = None,
+    guard_seconds: Guard = None,
+    api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure what the gateway gains on your own server."""
+    found = scheduling.replay(
+        trace,
+        server,
+        model=model,
+        load=load,
+        requests=requests,
+        seeds=seeds,
+        max_tokens=max_tokens,
+        slots=slots,
+        hardware=hardware,
+        guard_seconds=guard_seconds,
+        api_key_variable=api_key_variable,
+        progress=True,
+    )
+    if as_json:
+        print_json(asdict(found))
+        return
+    times = {"Mean, s": "mean_ttlt", "p99, s": "p99_ttlt"}
+    table = new_table("To the last token", *times, numeric=(*times,))
+    for way in dict.fromkeys(run["way"] for run in found.runs):
+        own = [run for run in found.runs if run["way"] == way]
+        table.add_row(way, *(f"{fmean(run[k] for run in own):,.2f}" for k in times.values()))
+    console().print(table)
+    saved, tail = interval(found.saved, ".1%"), interval(found.p99_ratio, ".2f")
+    lines = (
+        f"The gateway saves {saved} of the mean; the forecast is {found.forecast_saved.value:.1%}.",
+        f"Its p99 is {tail} times the direct one.",
+        f"{found.equal_answers:.1%} of its answers equal the direct ones. Between two direct runs, "
+        f"{found.equal_when_direct:.1%} do.",
+        f"A run had {found.requests:,} requests, at {load:.0%} of the {found.capacity:.3g} a "
+        f"second that {found.slots} slots serve.",
+    )
+    print("", *lines, sep="\n")
 
 
 def _hardware(name: str, kv_tokens: int | None, slots: int | None) -> scheduling.Hardware:

@@ -6,7 +6,13 @@ import logging
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,35 +28,43 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Headers = list[tuple[str, str]]
 
 MAX_REPLY_BYTES = 2**26  # of a reply that is held whole
-_HELD_BYTES = 2**28  # of all requests' bodies together
+HELD_BYTES = 2**28  # of all bodies and unread replies together
+_MOST_UNREAD = 2**24  # bytes of one reply
 # These describe one connection or one encoding of the body, and so are not passed on.
 _OWN_HEADERS = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("host", "content-length", "content-encoding", "accept-encoding", "proxy-authorization"),
 }
-_SECONDS_BETWEEN_TICKS = 300
+_SECONDS_BETWEEN_TICKS, _SECONDS_TO_CATCH_UP = 300, 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Beside the `slots` requests that are being served, `max_queue` may wait."""
+    """Beside the requests that are being served, `max_queue` may wait."""
 
     upstream: str
-    slots: int = 0
     max_queue: int
     max_body_bytes: int
+    max_queue_bytes: int = HELD_BYTES
     timeout: float
     drain_seconds: float
 
     def __post_init__(self) -> None:
-        url = URL(self.upstream)
-        if url.scheme not in ("http", "https") or not url.host or "@" in url.authority or url.query:
-            # It is not repeated, because it may hold a password.
-            raise ValueError("upstream must be such as http://127.0.0.1:8000, with no credentials")
-        check_integer("max_queue", self.max_queue, 0 if self.slots else 1)
+        base_of(self.upstream)
+        check_integer("max_queue", self.max_queue, 0)
+        check_integer("max_queue_bytes", self.max_queue_bytes, 1)
         check_integer("max_body_bytes", self.max_body_bytes, 1)
         check_number("timeout", self.timeout, "(0, inf)")
         check_number("drain_seconds", self.drain_seconds, "[0, inf)")
+
+
+def base_of(upstream: str) -> str:
+    """The server's root."""
+    url = URL(upstream)
+    if url.scheme not in ("http", "https") or not url.host or "@" in url.authority or url.query:
+        # It is not repeated, because it may hold a password.
+        raise ValueError("upstream must be such as http://127.0.0.1:8000, with no credentials")
+    return str(url).rstrip("/").removesuffix("/v1")
 
 
 class RefusalError(Exception):
@@ -61,18 +75,31 @@ class RefusalError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
+class UnreachedError(RefusalError):
+    """No connection was made, so nothing of the request was sent."""
+
+
 class Proxy:
     """Bounded in requests and in bytes, with /health and /metrics. It logs no text and no key."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.open = limits, 0
-        self.upstream = str(URL(limits.upstream)).rstrip("/").removesuffix("/v1")
+        self.upstream = base_of(limits.upstream)
         self._is_draining, self._held = False, dict[int, int]()
         self._registry = prometheus.CollectorRegistry()
         self.in_metrics: dict[str, Any] = {"namespace": "stanchion", "registry": self._registry}
         self._outcomes = prometheus.Counter(
             "requests", "By how they ended.", ["outcome"], **self.in_metrics
         )
+
+    @property
+    def slots(self) -> int:
+        """For requests that are open beside the queue."""
+        return 0
+
+    def alongside(self) -> AbstractAsyncContextManager[None]:
+        """Entered once there is a `session`, and before the first request."""
+        return nullcontext()
 
     def routes(self) -> list[web.RouteDef]:
         raise NotImplementedError
@@ -90,6 +117,21 @@ class Proxy:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with self.listening(host, port) as url:
+            if on_ready:
+                on_ready(url)
+            while not stop.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stop.wait(), _SECONDS_BETWEEN_TICKS)
+                self.tick()
+            stop.clear()  # a second signal ends the wait
+            self._is_draining, end = True, time.monotonic() + self.limits.drain_seconds
+            while self.open and time.monotonic() < end and not stop.is_set():
+                await asyncio.sleep(0.02)
+
+    @asynccontextmanager
+    async def listening(self, host: str, port: int) -> AsyncIterator[str]:
+        """Gives the base URL."""
         application = web.Application()
         application.add_routes([web.get("/health", self._health), web.get("/metrics", self._show)])
         application.add_routes(self.routes())
@@ -100,26 +142,21 @@ class Proxy:
             access_log=None,
             logger=_without_details(),
         )
-        async with aiohttp.ClientSession(
-            # A kept connection may be closed just as it is reused, and a POST cannot be sent twice.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(connect=min(10, self.limits.timeout)),
-            cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
-        ) as self._session:
+        async with (
+            aiohttp.ClientSession(
+                # A kept connection may close just as it is reused, and no POST can be sent twice.
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+                timeout=aiohttp.ClientTimeout(connect=min(10, self.limits.timeout)),
+                cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
+            ) as self.session,
+            self.alongside(),
+        ):
             await runner.setup()
             try:
                 await web.TCPSite(runner, host, port, backlog=1024).start()
-                url = URL.build(scheme="http", host=host, port=runner.addresses[0][1], path="/v1")
-                if on_ready:
-                    on_ready(str(url))
-                while not stop.is_set():
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(stop.wait(), _SECONDS_BETWEEN_TICKS)
-                    self.tick()
-                stop.clear()  # a second signal ends the wait
-                self._is_draining, end = True, time.monotonic() + self.limits.drain_seconds
-                while self.open and time.monotonic() < end and not stop.is_set():
-                    await asyncio.sleep(0.02)
+                yield str(
+                    URL.build(scheme="http", host=host, port=runner.addresses[0][1], path="/v1")
+                )
             finally:
                 await runner.cleanup()
 
@@ -139,9 +176,11 @@ class Proxy:
             try:
                 if self._is_draining:
                     raise RefusalError(503, "draining", "the proxy is shutting down")
-                if is_queued and self.open > self.limits.slots + self.limits.max_queue:
+                if is_queued and self.open > self.slots + self.limits.max_queue:
                     raise _full()
                 response = await handler(request)
+                if response.prepared:
+                    await self._flush(request)
             except RefusalError as refusal:
                 self._outcomes.labels(refusal.kind).inc()
                 headers = {"Retry-After": "1"} if refusal.status in (429, 503) else None
@@ -158,6 +197,19 @@ class Proxy:
 
         return handle
 
+    def _holds_too_much(self) -> bool:
+        return sum(self._held.values()) > max(
+            self.limits.max_body_bytes, self.limits.max_queue_bytes
+        )
+
+    async def _flush(self, request: web.Request) -> None:
+        """Waits for a slow reader, who by now holds nothing at the upstream."""
+        try:
+            await asyncio.wait_for(request.writer.drain(), self.limits.timeout)
+        except (TimeoutError, ConnectionError):
+            if request.transport is not None:
+                request.transport.abort()
+
     async def read(self, request: web.Request) -> bytes:
         most, pieces, size = self.limits.max_body_bytes, [], 0
         try:
@@ -167,7 +219,7 @@ class Proxy:
                     self._held[id(request)] = size = size + len(piece)
                     if size > most:
                         raise RefusalError(413, "too_large", f"a body may have {most} bytes")
-                    if sum(self._held.values()) > max(most, _HELD_BYTES):
+                    if self._holds_too_much():
                         raise _full()
         except TimeoutError:
             raise RefusalError(408, "invalid", "the body did not arrive in time") from None
@@ -184,14 +236,18 @@ class Proxy:
 
     @asynccontextmanager
     async def forwarded(
-        self, request: web.Request, data: bytes, headers: Headers | None = None
+        self,
+        request: web.Request,
+        data: bytes,
+        headers: Headers | None = None,
+        upstream: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The upstream's reply, once its headers have come."""
         with _upstream_faults():
             async with asyncio.timeout(self.limits.timeout):
-                reply = await self._session.request(
+                reply = await self.session.request(
                     request.method,
-                    URL(self.upstream + request.rel_url.raw_path_qs, encoded=True),
+                    URL((upstream or self.upstream) + request.rel_url.raw_path_qs, encoded=True),
                     data=data or None,
                     headers=passed_on(request.headers) if headers is None else headers,
                     allow_redirects=False,
@@ -225,13 +281,19 @@ class Proxy:
     async def relay(
         self, request: web.Request, reply: aiohttp.ClientResponse, pieces: AsyncIterator[bytes]
     ) -> web.StreamResponse:
-        """Sends the reply's headers, and then each piece as it comes."""
+        """Sends the headers, and then each piece as it comes, however slow the reader."""
         response = web.StreamResponse(status=reply.status, headers=passed_on(reply.headers))
         await response.prepare(request)
 
+        writer: Any = request.writer
+        body = self._held.get(id(request), 0)
+
         async def write(data: bytes) -> None:
-            async with asyncio.timeout(self.limits.timeout):
-                await response.write(data)
+            await writer.write(data, drain=False)
+            unread = request.transport.get_write_buffer_size() if request.transport else 0
+            self._held[id(request)] = body + unread
+            if unread > _MOST_UNREAD or (unread > 2**16 and self._holds_too_much()):
+                await asyncio.wait_for(writer.drain(), _SECONDS_TO_CATCH_UP)
 
         outcome = _outcome_of(reply.status)
         try:
@@ -242,7 +304,10 @@ class Proxy:
                 outcome = refusal.kind
                 if not is_stream(reply):  # which has no way to tell of an error
                     raise
-                await write(event_of(refusal.body))
+                # These two APIs' clients read only events that have a name.
+                is_named = request.path.rstrip("/").endswith(("/messages", "/responses"))
+                named = b"event: error\n" + event_of({"type": "error"} | refusal.body)
+                await write(named if is_named else event_of(refusal.body))
         except (ConnectionError, TimeoutError, RefusalError) as error:
             outcome = outcome if isinstance(error, RefusalError) else "disconnected"
             if request.transport is not None:
@@ -287,6 +352,9 @@ def _outcome_of(status: int) -> str:
 def _upstream_faults() -> Iterator[None]:
     try:
         yield
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        message = f"the upstream failed: {type(error).__name__}"
+        raise UnreachedError(502, "upstream_failed", message) from None
     except TimeoutError:
         message = "the upstream sent nothing for too long"
         raise RefusalError(504, "upstream_stalled", message) from None

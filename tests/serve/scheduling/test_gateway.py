@@ -3,6 +3,7 @@
 import json
 import queue
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -10,10 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import openai
+import psutil
 import pytest
 import requests
 
-from stanchion.serve.scheduling import LengthPredictor
+from stanchion.serve.scheduling import LengthPredictor, replay
 from tests.proxies import KEY, starter
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of plain completions
@@ -32,7 +34,7 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.put((body, self.headers))
+        self.server.seen.put((body | {"path": self.path}, self.headers))
         self.close_connection, is_stream = True, body.get("stream")
         if is_stream:
             self.begin(200, "text/event-stream")
@@ -40,6 +42,12 @@ class Scripted(BaseHTTPRequestHandler):
         if body["prompt"] == "hold":
             self.server.release.wait(60)
         if body["prompt"] == "die":
+            return
+        if body["prompt"] == "flood":
+            self.chunk(b'data: {"choices": [{"text": "%s"}]}\n\n' % (b"x" * 8000) * 1000)
+        if body["prompt"] == "half":
+            self.chunk(b'data: {"choices": [{"index": 0, "finish_reason": "stop"}]}\n\n')
+            self.chunk(b"")
             return
         reply = json.dumps({"choices": [{"text": "two", "finish_reason": "stop"}]}).encode()
         if not is_stream:
@@ -201,3 +209,115 @@ def test_a_bad_upstream_is_refused_without_being_repeated(stanchion, url):
     assert code != 0
     assert "upstream must be such as" in errors
     assert KEY not in errors
+
+
+def test_clients_that_stop_reading_hold_no_slot(upstream, start):
+    gateway = start(upstream.url, "--slots", 2)
+    stalled = [HTTPConnection(urlsplit(gateway.url).netloc) for _ in range(8)]
+    for connection in stalled:
+        connection.request(
+            "POST", "/v1/completions", json.dumps({"prompt": "flood", "stream": True})
+        )
+    assert gateway.ask("ok " * 9999, timeout=30).choices[0].text == "two"
+    gateway.wait_for(running=0, waiting=0)
+    assert stalled[0].getresponse().read().endswith(b"data: [DONE]\n\n")
+    for connection in stalled:
+        connection.close()
+
+
+def test_the_queue_is_bounded_in_bytes_and_holds_a_body_once(upstream, start, pool):
+    gateway = start(upstream.url, "--slots", 1, "--max-queue-bytes", 25 * 10**6)
+    pool.submit(gateway.ask, "hold")
+    gateway.wait_for(running=1)
+    sizes = []
+    for count in range(1, 8):
+        pool.submit(gateway.ask, "語 word " * 370_000)
+        gateway.wait_for(waiting=count)
+        sizes.append(psutil.Process(gateway.process.pid).memory_info().rss)
+    assert sizes[-1] - sizes[1] < 5 * 6e6
+    with pytest.raises(openai.RateLimitError):
+        gateway.ask("x" * 3 * 10**6, timeout=10)
+
+
+def test_a_stream_that_lacks_one_of_its_answers_gets_an_error(upstream, start):
+    gateway = start(upstream.url)
+    with pytest.raises(openai.APIError, match="before its reply's end"):
+        list(gateway.ask("half", stream=True, n=2))
+    assert gateway.metric("history") == 0
+    assert len(list(gateway.ask("half", stream=True))) == 2
+
+
+def test_each_model_has_its_history(upstream, start, tmp_path):
+    for counts in ({"a": 2, "b": 1}, {"b": 2}):
+        gateway = start(upstream.url, "--history", tmp_path / "history")
+        for model, count in counts.items():
+            for _ in range(count):
+                list(gateway.client.completions.create(model=model, prompt="x", stream=True))
+        gateway.wait_for(running=0)
+        gateway.stop()
+    assert [len(LengthPredictor.load(tmp_path / "history", model=m)) for m in "ab"] == [2, 3]
+
+
+def test_requests_go_to_the_least_loaded_upstream_that_is_up(upstream, start, pool):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))  # which refuses connections, since it does not listen
+        others = f"http://127.0.0.1:{unused.getsockname()[1]}", f"{upstream.url}/twin"
+        gateway = start(
+            others[0], "--upstream", others[1], "--upstream", upstream.url, "--slots", 2
+        )
+        answers = [pool.submit(gateway.ask, "hold") for _ in range(5)]
+        gateway.wait_for(running=4, waiting=1, upstreams_up=2)
+        assert (
+            sum(upstream.seen.get(timeout=10)[0]["path"].startswith("/twin") for _ in range(4)) == 2
+        )
+        upstream.release.set()
+        assert {answer.result(20).choices[0].text for answer in answers} == {"two"}
+
+
+def test_sglangs_priorities_do_not_grow_with_time(upstream, start):
+    gateway = start(upstream.url, "--priority", "sglang", "--guard-seconds", 0.001)
+    for _ in range(20):
+        gateway.ask("same")
+    assert len({upstream.seen.get()[0]["priority"] for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_every_route_of_a_real_engine_works(llama_server, start, is_stream):
+    gateway = start(llama_server)
+    gateway.wait_for(slots=2)
+    chat = {"messages": [{"role": "user", "content": "Describe a river."}], "max_tokens": 4}
+    bodies = {
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"input": "Describe a river.", "max_output_tokens": 4},
+        "/completion": {"prompt": "One, two,", "n_predict": 4},
+    }
+    root, direct = (url.removesuffix("/v1") for url in (gateway.url, llama_server))
+    for count, (route, body) in enumerate(bodies.items(), 1):
+        reply = requests.post(root + route, json=body | {"stream": is_stream}, timeout=60)
+        assert (reply.status_code, "upstream_failed" in reply.text) == (200, False)
+        gateway.wait_for(running=0)
+        assert gateway.metric("history") == count, route
+    for method, route in [
+        ("POST", "/tokenize"),
+        ("POST", "/v1/embeddings"),
+        ("OPTIONS", "/v1/messages"),
+    ]:
+        body = {"content": "a river", "input": "a river"} if method == "POST" else None
+        ours, theirs = (
+            requests.request(method, url + route, json=body, timeout=60) for url in (root, direct)
+        )
+        assert (ours.status_code, ours.content) == (theirs.status_code, theirs.content)
+
+
+def test_a_replay_measures_a_real_engine(llama_server, write_rows, stanchion):
+    prompts = write_rows([{"prompt": f"Name {k} rivers."} for k in range(12)])
+    found = replay(prompts, llama_server, seeds=2, max_tokens=6)
+    assert (found.slots, found.requests, len(found.runs)) == (2, 6, 8)
+    assert found.equal_answers > 0.6
+    assert all(0 < run["mean_ttlt"] <= run["p99_ttlt"] for run in found.runs)
+    rows = [{"arrival": k, "input_tokens": 5, "output_tokens": 1 + k % 3} for k in range(10)]
+    code, out, _ = stanchion(
+        "schedule", "replay", write_rows(rows), "--server", llama_server, "--seeds", 2
+    )
+    assert (code, "A run had 5 requests" in out) == (0, True)

@@ -22,10 +22,48 @@ def taught(embedder="hashed", **options):
     "embedder", ["hashed", "minilm", lambda text: ["dog" in text, "?" in text]]
 )
 def test_similar_prompts_predict_and_a_strange_one_gets_the_whole_history(embedder):
-    predictor = taught(embedder)
+    predictor = taught(embedder, method="paper")
     assert predictor.predict(STORY.format(9)).min() >= 500
     assert predictor.predict(SUM.format(9)).max() <= 15
     assert len(predictor.predict("Bonjour tout le monde")) == 30
+
+
+def test_words_and_settings_predict_without_a_near_neighbour():
+    predictor, rng = LengthPredictor(), np.random.default_rng(0)
+
+    def request(word, system):
+        text = " ".join([*(f"w{k}" for k in rng.integers(5000, size=12)), word])
+        return predictor.features(text, system=system, input_tokens=20)
+
+    cases = {
+        ("essay", None): 800,
+        ("name", None): 80,
+        ("essay", "Terse."): 100,
+        ("name", "Terse."): 10,
+    }
+    for _ in range(150):
+        for case, length in cases.items():
+            predictor.learn(request(*case), round(length * rng.lognormal(0, 0.2)))
+    for case, length in cases.items():
+        assert length / 2 < np.median(predictor.predict(request(*case))) < 2 * length
+
+
+def test_a_length_that_is_asked_for_counts_from_the_first_request():
+    sizes = ["one word", "two sentences", "a 300-word essay", "2,000 words"]
+    for predictor in (LengthPredictor(), taught()):
+        guesses = [np.median(predictor.predict(f"Rivers: write {size}.")) for size in sizes]
+        assert (np.diff(guesses) > 0).all()
+
+
+def test_a_learned_history_is_restored(tmp_path):
+    taught().save(tmp_path / "history")
+    for path in (tmp_path / "history", FIXTURE.with_name("length_history_v2.safetensors")):
+        restored, twin = LengthPredictor.load(path), taught()
+        for predictor in (restored, twin):
+            predictor.learn("A story?", 70)
+        np.testing.assert_allclose(
+            restored.predict("a long story"), twin.predict("a long story"), atol=1
+        )
 
 
 def test_the_nearest_are_those_of_a_plain_search():
@@ -38,7 +76,7 @@ def test_the_nearest_are_those_of_a_plain_search():
 
 
 def test_a_request_that_outlives_its_neighbours_falls_back_on_the_others():
-    predictor = taught()
+    predictor = taught(method="paper")
     assert predictor.predict(SUM.format(9), longer_than=20).tolist() == [*range(500, 515)]
     assert not len(predictor.predict(SUM.format(9), longer_than=514))
 

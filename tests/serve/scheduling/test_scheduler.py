@@ -53,6 +53,16 @@ def test_waiting_makes_up_for_size_and_only_a_clear_lead_preempts(predictor):
     assert not scheduler.should_preempt("half", "big")
 
 
+@pytest.mark.parametrize(("seconds", "first"), [(0.1, "big"), (100, "tiny")])
+def test_the_guard_follows_the_service_times(predictor, seconds, first):
+    scheduler = Scheduler(predictor)
+    scheduler.add("done", 1, arrival=0)
+    scheduler.finish("done", 10, seconds=seconds)
+    scheduler.add("big", 1000, arrival=0)
+    scheduler.add("tiny", 1, arrival=5)
+    assert scheduler.order()[0] == first
+
+
 def test_a_priority_fits_in_32_bits():
     scheduler = Scheduler()
     scheduler.add("a", 2**31 - 1, arrival=1e15)

@@ -40,7 +40,7 @@ def random_case(seed, count=150):
 def test_it_serves_as_a_plain_server_that_asks_the_scheduler(seed, order, eviction):
     trace, hardware = random_case(seed)
     trace = trace if order == "by prompt" else replace(trace, prompts=None)
-    options = {"guard_seconds": [5, math.inf][seed % 2], "refresh_tokens": 16}
+    options = {"guard_seconds": [5, math.inf, None, None][seed], "refresh_tokens": 16}
     scheduler = None if order == "arrival" else Scheduler(**options)
     plain = Server(hardware, scheduler, swaps=eviction == "swap")
     expected = plain.run(trace)

@@ -42,7 +42,7 @@ def run_proxy(
         check_integer("samples", samples, 2, MAX_SAMPLES)
     limits = Limits(
         upstream=upstream,
-        max_queue=max_queue,
+        max_queue=check_integer("max_queue", max_queue, 1),
         max_body_bytes=max_body_bytes,
         timeout=timeout,
         drain_seconds=drain_seconds,

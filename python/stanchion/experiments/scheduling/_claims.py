@@ -57,7 +57,8 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
         Claim.tested(
             "Ranking by the predicted distribution lowers the latency",
             paper="implied by the design",
-            measured=f"it saves {_share(gain['index'])} over a constant guess",
+            measured=f"it saves {_share(gain['index'])} over a constant guess, and on chat alone "
+            f"{_share(measurements['settings']['chat alone']['gain']['index'])}",
             holds=gain["index"]["low"] > 0,
         ),
         Claim.tested(

@@ -17,18 +17,29 @@ Row = dict[str, Any]
 
 HIGHEST_LOAD = 0.95
 BASELINES = ("fcfs", "mlfq", "sjf", "trail")
-OURS, POOLED, NEAREST = "sagesched", "sagesched, no embeddings", "sagesched, nearest 32"
+OURS, POOLED, PAPERS = "sagesched", "sagesched, pooled history", "sagesched, paper's rule"
 CONSTANT = "sagesched, constant guess"
 # The policy, and its predictor's options.
 _CONTENDERS: dict[str, tuple[Any, dict[str, Any]]] = {
-    **{name: (name, {"nearest": 32}) for name in BASELINES},
-    OURS: (OURS, {}),
-    POOLED: (OURS, {"embedder": None}),
-    NEAREST: (OURS, {"nearest": 32}),
-    CONSTANT: (OURS, {}),
-    "oracle": ("oracle", {}),
+    **{name: (name, {"nearest": 32, "by_meaning": True}) for name in BASELINES},
+    OURS: (OURS, {"by_meaning": False}),
+    POOLED: (OURS, {"embedder": None, "by_meaning": False}),
+    PAPERS: (OURS, {"method": "paper", "by_meaning": True}),
+    CONSTANT: (OURS, {"by_meaning": False}),
+    "oracle": ("oracle", {"by_meaning": False}),
 }
-_RECORDED = {"RTX4090": "rtx4090-llama3.1-8b", "RTXPRO6000": "rtxpro6000-llama3.1-8b"}
+_RECORDED: dict[str, dict[str, Any]] = {
+    "RTX4090": {"layers": 32, "kv_tokens": 41_408},
+    "RTXPRO6000": {"layers": 32, "kv_tokens": 585_000, "slots": 128},
+    "Qwen3-32B_tp2": {
+        "layers": 64,
+        "kv_tokens": 457_824,
+        "slots": 128,
+        "hidden_size": 5120,
+        "link_speed": 16,
+    },
+}
+_LIKE_TAIL = 1.5  # times our p99, up to which a baseline is a fair alternative
 
 
 @dataclass(frozen=True)
@@ -50,9 +61,13 @@ def compare(pool: Pool, setting: Setting, load: float, seeds: range, count: int)
     rows, hardware, eviction = [], setting.hardware, setting.eviction
     for seed in seeds:
         history, served = pool.halves(seed, setting.sources)
-        trace = pool.trace(served, count, setting.gap_variation, seed)
-        trace = trace.at_rate(load * capacity(trace, hardware, eviction=eviction))
+        traces = [
+            pool.trace(served, count, setting.gap_variation, seed, by_meaning=m)
+            for m in (False, True)
+        ]
+        rate = load * capacity(traces[0], hardware, eviction=eviction)
         for name, (policy, options) in _CONTENDERS.items():
+            trace = traces[options["by_meaning"]].at_rate(rate)
             predictor = _Constant(None) if name == CONSTANT else pool.predictor(history, **options)
             result = simulate(
                 trace, hardware, policy=policy, eviction=eviction, predictor=predictor
@@ -69,36 +84,46 @@ def gain_of(rows: Sequence[Row]) -> Row:
         for key in ("mean_ttlt", "p99_ttlt")
     )
     best = min(BASELINES, key=lambda name: means[name].mean())
-    gains = {name: 1 - means[name] / means[best] for name in (OURS, POOLED, NEAREST, "oracle")}
+    gains = {name: 1 - means[name] / means[best] for name in (OURS, POOLED, PAPERS, "oracle")}
     gains["embeddings"] = 1 - means[OURS] / means[POOLED]
     gains["index"] = 1 - means[OURS] / means[CONSTANT]
+    gains["oracle over constant"] = 1 - means["oracle"] / means[CONSTANT]
+    alike = [name for name in BASELINES if tails[name].mean() <= _LIKE_TAIL * tails[OURS].mean()]
+    rival = min(alike or BASELINES, key=lambda name: means[name].mean())
+    gains["rival"] = 1 - means[OURS] / means[rival]
     return {
         "mean_ttlt": {name: values.mean() for name, values in means.items()},
         "p99_ttlt": {name: values.mean() for name, values in tails.items()},
         "best_baseline": best,
+        "rival": rival,
         "gain": {name: asdict(mean_of_runs(values)) for name, values in gains.items()},
     }
 
 
 def score_predictor(pool: Pool, seeds: range) -> Row:
-    """How well the nearest 32 of the history rank the other prompts' lengths."""
-    correlations = []
+    """How well the other prompts' lengths are ranked: by the nearest 32, by ours, by length."""
+    found: dict[str, list[float]] = {"spearman": [], "learned": [], "by_length": []}
     for history, served in map(pool.halves, seeds):
-        predictor = pool.predictor(history, nearest=32)
-        guesses = [predictor.predict(vector).mean() for vector in pool.embeddings[served]]
-        correlations.append(stats.spearmanr(guesses, pool.outputs[served]).statistic)
-    return {
-        "spearman": asdict(mean_of_runs(correlations)),
-        "seconds_per_embedding": pool.seconds_per_embedding,
-    }
+        for name, nearest in (("spearman", 32), ("learned", None)):
+            predictor = pool.predictor(history, nearest=nearest, by_meaning=bool(nearest))
+            guesses = [
+                predictor.predict(pool.told(predictor, k, bool(nearest))).mean() for k in served
+            ]
+            found[name].append(stats.spearmanr(guesses, pool.outputs[served]).statistic)
+        found["by_length"].append(
+            stats.spearmanr(pool.inputs[served], pool.outputs[served]).statistic
+        )
+    means = {name: asdict(mean_of_runs(values)) for name, values in found.items()}
+    return means | {"seconds_per_embedding": pool.seconds_per_embedding}
 
 
 def replay_errors(setup: Setup) -> dict[str, float]:
     """Of the simulated mean time to last token, relative to that of a recorded vLLM run."""
     errors = {}
-    for gpu, preset in _RECORDED.items():
+    for gpu, settings in _RECORDED.items():
         path = setup.find(f"vllm_run_{gpu}")
         rows = [fields for _, fields in read_table(path, ["queued_ts", "last_token_ts"])]
         recorded = np.mean([float(row["last_token_ts"]) - float(row["queued_ts"]) for row in rows])
-        errors[gpu] = float(simulate(path, preset, policy="fcfs").mean_ttlt / recorded - 1)
+        hardware = Hardware.fit(setup.find(f"profile_{gpu}_dense"), **settings)
+        errors[gpu] = float(simulate(path, hardware, policy="fcfs").mean_ttlt / recorded - 1)
     return errors

@@ -29,6 +29,7 @@ class Pool:
     sources: NDArray[np.str_]
     inputs: NDArray[np.int64]
     outputs: NDArray[np.int64]
+    prompts: list[str]
     embeddings: NDArray[np.float32]
     seconds_per_embedding: float
 
@@ -38,19 +39,28 @@ class Pool:
         rows = [rng.permutation(np.flatnonzero(self.sources == source)) for source in sources]
         return np.concatenate([r[::2] for r in rows]), np.concatenate([r[1::2] for r in rows])
 
-    def predictor(self, history: Any, **options: Any) -> LengthPredictor:
+    def predictor(self, history: Any, *, by_meaning: bool, **options: Any) -> LengthPredictor:
+        """It is told each prompt's embedding, or else its text."""
         predictor = _FrozenHistory(capacity=len(history), **options)
-        for row in history:
-            LengthPredictor.learn(predictor, self.embeddings[row], self.outputs[row])
+        for row in np.random.default_rng(0).permutation(history):
+            LengthPredictor.learn(
+                predictor, self.told(predictor, row, by_meaning), self.outputs[row]
+            )
         return predictor
 
-    def trace(self, served: Any, count: int, gap_variation: float, seed: int) -> Trace:
+    def told(self, predictor: LengthPredictor, row: int, by_meaning: bool) -> Any:
+        prompt = self.embeddings[row] if by_meaning else self.prompts[row]
+        return predictor.features(prompt, input_tokens=int(self.inputs[row]))
+
+    def trace(
+        self, served: Any, count: int, gap_variation: float, seed: int, *, by_meaning: bool
+    ) -> Trace:
         """Equal shares of the sources. Gaps that vary by 1 times their mean are Poisson's."""
         rng = np.random.default_rng([seed, 1])
         _, kinds, sizes = np.unique(self.sources[served], return_inverse=True, return_counts=True)
         rows = rng.choice(served, count, p=1 / sizes[kinds] / len(sizes))
         arrivals = rng.gamma(gap_variation**-2, size=count).cumsum()
-        prompts = list(self.embeddings[rows])
+        prompts = [self.embeddings[k] if by_meaning else self.prompts[k] for k in rows]
         return Trace(arrivals, self.inputs[rows], self.outputs[rows], prompts=prompts)
 
 
@@ -81,4 +91,6 @@ def _pool(rows: list[list[Any]], embedder: str) -> Pool:
     embeddings = np.array([embed(prompt) for prompt in prompts])
     seconds = (time.perf_counter() - started) / len(rows)
     lengths = np.minimum(np.array(outputs, np.int64), _LONGEST_ANSWER)
-    return Pool(np.array(sources), np.array(inputs, np.int64), lengths, embeddings, seconds)
+    return Pool(
+        np.array(sources), np.array(inputs, np.int64), lengths, [*prompts], embeddings, seconds
+    )

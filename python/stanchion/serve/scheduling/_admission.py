@@ -1,34 +1,37 @@
-"""Slots that are handed out in the scheduler's order."""
+"""Slots that are handed out in the scheduler's order, each at the least loaded upstream."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 
 from stanchion.serve.scheduling._scheduler import Scheduler
+from stanchion.serve.scheduling._upstreams import Upstream, Upstreams
 
 
 class Admission:
-    def __init__(self, scheduler: Scheduler, slots: int) -> None:
-        self._scheduler, self.slots = scheduler, slots
-        self.waiting: dict[Hashable, asyncio.Event] = {}
-        self.running: set[Hashable] = set()
+    def __init__(self, scheduler: Scheduler, upstreams: Upstreams) -> None:
+        self._scheduler, self._upstreams = scheduler, upstreams
+        self.waiting: dict[Hashable, tuple[asyncio.Event, Upstream | None]] = {}
+        self.running: dict[Hashable, Upstream] = {}
 
     @asynccontextmanager
-    async def slot(self, request_id: Hashable) -> AsyncIterator[None]:
-        """However the block ends, even while it waits, the request leaves the scheduler."""
-        turn = self.waiting[request_id] = asyncio.Event()
+    async def slot(self, request_id: Hashable, home: Upstream | None) -> AsyncIterator[Upstream]:
+        """A request with a `home` must go there, and waits for its turn like any other."""
+        turn = asyncio.Event()
+        self.waiting[request_id] = turn, home
         try:
-            self._release()
+            self.release()
             await turn.wait()
-            yield
+            yield self.running[request_id]
         finally:
             self.waiting.pop(request_id, None)
-            self.running.discard(request_id)
-            self._scheduler.cancel(request_id)
-            self._release()
+            if upstream := self.running.pop(request_id, None):
+                upstream.running -= 1
+            self.release()
 
-    def _release(self) -> None:
-        while self.waiting and len(self.running) < self.slots:
-            first = min(self.waiting, key=self._scheduler.rank)
-            self.running.add(first)
-            self.waiting.pop(first).set()
+    def release(self) -> None:
+        while self.waiting and (free := self._upstreams.least_loaded()).running < free.slots:
+            turn, home = self.waiting.pop(first := min(self.waiting, key=self._scheduler.rank))
+            upstream = self.running[first] = home or free
+            upstream.running += 1
+            turn.set()

@@ -11,7 +11,6 @@ import numpy as np
 from stanchion._options import check_choice, check_number
 from stanchion.common.figures import new_figure
 from stanchion.serve.scheduling._hardware import Hardware
-from stanchion.serve.scheduling._scheduler import GUARD_SECONDS
 from stanchion.serve.scheduling._simulation import POLICIES, Eviction, capacity, simulate
 from stanchion.serve.scheduling._trace import Trace
 
@@ -78,7 +77,7 @@ def compare(
     loads: Sequence[float] = (0.5, 0.7, 0.8, 0.9, 0.95),
     policies: Sequence[Any] = POLICIES,
     eviction: Eviction = "swap",
-    guard_seconds: float = GUARD_SECONDS,
+    guard_seconds: float | None = None,
 ) -> Comparison:
     """Replays a trace under each policy, sped up or slowed down to each load."""
     shares = sorted({check_number("loads", load, "(0, inf)") for load in loads})

@@ -3,13 +3,13 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.files.stored import check_version, replace_atomically, to_json
 from stanchion.serve.scheduling._predictor import MAX_TOKENS
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class Hardware:
             seconds, where decoding requests read K cached tokens, and P is the sum over prefill
             chunks of chunk × (context + chunk / 2). A step with any prefill takes g·K more,
             because attention then runs in a form that suits decoding less.
+        experts: (h, s). A mixture of experts takes h·(1 − (1 − s)ⁿ) seconds more: h reads them
+            all, and each token uses the share s of them.
         kv_tokens: The KV memory.
         slots: The most requests that run at once.
         step_tokens: The most tokens in a step. Longer prompts are read in chunks.
@@ -35,6 +37,7 @@ class Hardware:
     step_tokens: int = 2048
     lookahead: int = 1
     swap_seconds: float = 5.2e-6
+    experts: tuple[float, float] = (0.0, 0.0)
 
     def __post_init__(self) -> None:
         # Only c may be negative, since its line holds from some n on.
@@ -45,6 +48,12 @@ class Hardware:
         if len(step) != 7 or max(sum(step[:2]), sum(step[2:4])) <= 0:
             raise ValueError(f"step must be 7 numbers that give a token some time, got {self.step}")
         object.__setattr__(self, "step", step)
+        seconds, share = self.experts
+        experts = (
+            check_number("experts[0]", seconds, "[0, 1e6]"),
+            check_number("experts[1]", share, "[0, 1]"),
+        )
+        object.__setattr__(self, "experts", experts)
         check_integer("kv_tokens", self.kv_tokens, 2, MAX_TOKENS)
         check_integer("step_tokens", self.step_tokens, 1, MAX_TOKENS)
         check_integer("slots", self.slots, 1, self.step_tokens)
@@ -93,20 +102,35 @@ class Hardware:
         slots: int = 256,
         step_tokens: int = 2048,
         layers: int | None = None,
+        gpus: int | None = None,
+        hidden_size: int | None = None,
+        link_speed: float | None = None,
+        link_latency: float = 20e-6,
     ) -> Self:
         """Fits `step` to the measured steps that such a server could take.
 
         Args:
             profile: A table of steps, with `seconds`, `prefill_tokens`, `prefill_context`,
                 `decode_requests` and `decode_context` (per request). Or LLMServingSim's
-                `dense.csv`, beside its `attention.csv` and `per_sequence.csv`.
-            layers: The model's number of layers, for LLMServingSim's profiles only.
+                `dense.csv`, beside its `attention.csv`, `per_sequence.csv` and any `moe.csv`.
+            layers: The model's number of layers. This and the rest are for such kernels only.
+            gpus: Over which each layer is split. By default the profile's name or folder says,
+                as in "tp2"; or else 1.
+            hidden_size: The model's width, for several GPUs.
+            link_speed: Between them, in GB a second. `link_latency` is in seconds.
         """
+        from stanchion.serve.scheduling._kernels import Model
         from stanchion.serve.scheduling._profile import fit_step
 
-        limits = {"kv_tokens": kv_tokens, "slots": slots, "step_tokens": step_tokens}
+        limits: dict[str, Any] = {
+            "kv_tokens": kv_tokens,
+            "slots": slots,
+            "step_tokens": step_tokens,
+        }
         cls(step=(1, 0, 0, 0, 0, 0, 0), **limits)  # checks them
-        return cls(step=fit_step(Path(profile), layers, **limits), **limits)
+        model = Model(layers, gpus, hidden_size, link_speed, link_latency)
+        step, experts = fit_step(Path(profile), model, **limits)
+        return cls(step=step, experts=experts, **limits)
 
 
 # From `Hardware.fit`, on the kernel profiles of casys-kaist/LLMServingSim (MIT).

@@ -12,12 +12,18 @@ from stanchion._options import check_choice, check_integer, check_number
 from stanchion.serve.scheduling._hardware import Hardware
 from stanchion.serve.scheduling._predictor import (
     CAPACITY,
-    FIRST_GUESS,
     MAX_TOKENS,
     SAMPLES,
     LengthPredictor,
 )
-from stanchion.serve.scheduling._scheduler import GUARD_SECONDS, MARGIN, REFRESH_TOKENS
+from stanchion.serve.scheduling._regression import FIRST_GUESS
+from stanchion.serve.scheduling._scheduler import (
+    FIRST_GUARD,
+    GUARD_MEMORY,
+    GUARD_SHARE,
+    MARGIN,
+    REFRESH_TOKENS,
+)
 from stanchion.serve.scheduling._trace import Trace
 
 Policy = Literal["fcfs", "mlfq", "sjf", "trail", "sagesched", "oracle"]
@@ -70,7 +76,7 @@ def simulate(
     policy: Policy = "sagesched",
     eviction: Eviction | None = None,
     predictor: LengthPredictor | None = None,
-    guard_seconds: float = GUARD_SECONDS,
+    guard_seconds: float | None = None,
     refresh_tokens: int = REFRESH_TOKENS,
 ) -> Simulation:
     """Runs until every request has finished.
@@ -93,7 +99,11 @@ def simulate(
     settings = asdict(hardware) | {
         "policy": policy,
         "swaps": eviction == "swap",
-        "guard_seconds": check_number("guard_seconds", guard_seconds, "(0, inf]"),
+        "guard_seconds": FIRST_GUARD
+        if guard_seconds is None
+        else check_number("guard_seconds", guard_seconds, "(0, inf]"),
+        "guard_share": GUARD_SHARE if guard_seconds is None else 0.0,
+        "guard_memory": GUARD_MEMORY,
         "refresh_tokens": check_integer("refresh_tokens", refresh_tokens, 1, MAX_TOKENS),
         "margin": MARGIN if policy in ("sagesched", "oracle") else 0.0,
         "capacity": CAPACITY,
@@ -164,15 +174,17 @@ def _require_room(trace: Trace, hardware: Hardware) -> None:
 def _callbacks(predictor: LengthPredictor | None, trace: Trace, order: Any) -> tuple[Any, Any]:
     if predictor is None:
         return None, None  # the kernel has the pooled history
-    embeddings: dict[int, Any] = {}  # of the requests in the server
+    features: dict[int, Any] = {}  # of the requests in the server
 
     def predict(request: int, generated: int) -> NDArray[np.float64]:
-        if request not in embeddings:
+        if request not in features:
             prompt = None if trace.prompts is None else trace.prompts[order[request]]
-            embeddings[request] = predictor.embed(prompt)
-        return predictor.predict(embeddings[request], longer_than=generated)
+            features[request] = predictor.features(
+                prompt, input_tokens=int(trace.input_tokens[order[request]])
+            )
+        return predictor._for_ranking(features[request], generated)
 
     def learn(request: int) -> None:
-        predictor.learn(embeddings.pop(request), trace.output_tokens[order[request]])
+        predictor.learn(features.pop(request), trace.output_tokens[order[request]])
 
     return predict, learn

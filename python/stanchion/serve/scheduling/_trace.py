@@ -37,6 +37,7 @@ _LAYOUTS = (
     _Layout("timestamp", "input_length", "output_length", 1e-3),  # Mooncake
     _Layout("queued_ts", "input_toks", "output_toks"),  # vLLM's runs in LLMServingSim
 )
+TIME_COLUMNS = tuple(dict.fromkeys(layout.time for layout in _LAYOUTS))
 _EPOCHS, _LONGEST_SECONDS = (9e8, 5e9), 1e10  # the years 1998 to 2128, and three centuries
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[ T]+(\d\d?)(:.*?)( UTC)?")
 # With slashes, the day and the month could be either way round.

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from stanchion.common.events import Splitter
-from stanchion.serve.scheduling._openai import Tally, demand_of
+from stanchion.serve.scheduling._replies import Tally
+from stanchion.serve.scheduling._requests import demand_of
 
 
 @pytest.mark.parametrize(
@@ -19,11 +20,18 @@ from stanchion.serve.scheduling._openai import Tally, demand_of
             (3, "bbbb", 3),
         ),
         ({"messages": [{"tool_calls": ["x" * 396]}]}, (100, None, None)),
+        ({"input": "a" * 8, "instructions": "b" * 8, "max_output_tokens": 5}, (4, "a" * 8, 5)),
+        ({"input": [{"role": "user", "content": [{"text": "a" * 8}]}]}, (2, "a" * 8, None)),
+        (
+            {"system": [{"text": "b" * 8}], "messages": [{"content": [{"content": "aaaa"}]}]},
+            (3, "aaaa", None),
+        ),
+        ({"text": "aaaa", "sampling_params": {"max_new_tokens": 9}}, (1, "aaaa", 9)),
         ({"messages": [None, {"content": None}], "max_tokens": "many"}, (0, None, None)),
     ],
 )
 def test_a_request_is_sized_whatever_its_shape(body, expected):
-    assert demand_of(body) == expected
+    assert demand_of(body)[:3] == expected
 
 
 def test_a_stream_is_counted_wherever_it_is_cut():

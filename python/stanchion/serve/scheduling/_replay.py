@@ -1,0 +1,261 @@
+"""What the gateway gains on a real server, beside the simulator's forecast."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import optimize
+
+from stanchion._arrays import Floats
+from stanchion._options import check_integer, check_number
+from stanchion.common.extras import require_extra
+from stanchion.common.files.fields import key_of, required, text_of
+from stanchion.common.files.tables import parse_rows, read_table
+from stanchion.common.progress import track
+from stanchion.common.statistics import Estimate, mean_of_runs
+from stanchion.serve.scheduling._hardware import Hardware
+from stanchion.serve.scheduling._predictor import MAX_TOKENS, LengthPredictor
+from stanchion.serve.scheduling._requests import demand_of
+from stanchion.serve.scheduling._scheduler import Scheduler
+from stanchion.serve.scheduling._simulation import simulate
+from stanchion.serve.scheduling._trace import TIME_COLUMNS, Trace
+
+if TYPE_CHECKING:
+    from stanchion.serve.scheduling._live import Answer, Body, Client
+
+WAYS = ("direct", "gateway", "direct, forecast", "gateway, forecast")
+_ALONE = 4  # requests that are timed on an idle server
+_FILLER = "the of and to in is that for it as with was on be by at this have from or".split()
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Times are in seconds to the last token.
+
+    Attributes:
+        runs: For each seed and each of the four ways, its `mean_ttlt` and `p99_ttlt`.
+        saved: The share of the direct mean that the gateway saves, over the seeds.
+        p99_ratio: The gateway's p99 over the direct one.
+        equal_answers: The share that the gateway's run has as the direct one does.
+        equal_when_direct: The same for two direct runs, since batches change a server's rounding.
+        capacity: In requests per second, with all slots busy.
+    """
+
+    runs: list[dict[str, Any]]
+    saved: Estimate
+    p99_ratio: Estimate
+    forecast_saved: Estimate
+    equal_answers: float
+    equal_when_direct: float
+    capacity: float
+    slots: int
+    requests: int
+
+
+def replay(
+    trace: str | Path,
+    server: str,
+    *,
+    model: str | None = None,
+    load: float = 0.9,
+    requests: int = 200,
+    seeds: int = 5,
+    max_tokens: int = 512,
+    slots: int | None = None,
+    hardware: str | Path | Hardware | None = None,
+    guard_seconds: float | None = None,
+    api_key_variable: str = "OPENAI_API_KEY",
+    progress: bool = False,
+) -> Replay:
+    """Sends the same requests to a server straight, and through a gateway, by turns.
+
+    Args:
+        trace: A table with a `prompt` column, or any `Trace`. Its first rows teach the gateway,
+            and as many later ones are timed. Without times, arrivals are drawn for each seed.
+        model: By default the first that the server lists.
+        requests: The most that are timed in a run.
+        max_tokens: For each prompt. A trace without prompts is held to its recorded lengths.
+        slots: That the server runs at once. By default it is asked.
+        hardware: For the forecast. By default it is fitted to the first requests' times.
+    """
+    require_extra("serve")
+    import aiohttp
+
+    from stanchion.common.proxy import base_of
+    from stanchion.serve.scheduling._live import Client, new_session
+    from stanchion.serve.scheduling._upstreams import told_slots
+
+    url, share = base_of(server), check_number("load", load, "(0, inf)")
+    known, count = hardware and Hardware.load(hardware), check_integer("seeds", seeds, 2)
+    Scheduler(guard_seconds=guard_seconds)  # checks it
+    bodies, times = _read(Path(trace), check_integer("requests", requests, 2), max_tokens)
+
+    async def run() -> Replay:
+        async with new_session(os.environ.get(api_key_variable, "").strip()) as session:
+            client, width = Client(session, url), slots or await told_slots(session, url)
+            if width is None:
+                raise ValueError(f"slots must be given, since {url} does not tell them")
+            name = model or await client.first_model()
+            named = [body | {"model": name} for body in bodies]
+            race = _Race(client, named, check_integer("slots", width, 1), guard_seconds)
+            return await race.run(times, share, count, known or None, progress)
+
+    try:
+        return asyncio.run(run())
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ConnectionError(f"{url} failed: {type(error).__name__}") from None
+
+
+def _read(path: Path, most: int, max_tokens: int) -> tuple[list["Body"], Floats | None]:
+    """As many bodies to teach as to time, and the arrivals of the latter."""
+    first, times = next(read_table(path, ["prompt"], *([n] for n in TIME_COLUMNS))).fields, None
+    limit = {"max_tokens": check_integer("max_tokens", max_tokens, 1)}
+    if any(key_of(first, name) for name in TIME_COLUMNS):
+        trace, rng = Trace.read(path), np.random.default_rng(0)
+        rows = np.argsort(trace.arrivals, kind="stable")[: 2 * min(most, len(trace) // 2)]
+        times, prompts = (
+            trace.arrivals[rows[len(rows) // 2 :]],
+            trace.prompts or [None] * len(trace),
+        )
+        asked: list[tuple[Any, dict[str, Any]]] = [(prompts[k], limit) for k in rows]
+        if not all(prompts[k] for k in rows):
+            sizes = zip(trace.input_tokens[rows], trace.output_tokens[rows].tolist(), strict=True)
+            asked = [
+                (" ".join(rng.choice(_FILLER, n)), {"max_tokens": m, "ignore_eos": True})
+                for n, m in sizes
+            ]
+    else:
+        texts = [
+            *parse_rows("trace", path, lambda row: required(text_of, row, "prompt"), ["prompt"])
+        ]
+        rows = np.random.default_rng(0).permutation(len(texts))[: 2 * min(most, len(texts) // 2)]
+        asked = [(texts[k], limit) for k in rows]
+    if len(asked) < 4 or (times is not None and not np.ptp(times)):
+        raise ValueError(f"{path} must have four requests or more, and not all at one time")
+    usual = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    return [usual | {"messages": [{"role": "user", "content": t}]} | o for t, o in asked], times
+
+
+class _Race:
+    def __init__(
+        self, client: "Client", bodies: list["Body"], slots: int, guard: float | None
+    ) -> None:
+        self._client, self._slots, self._guard = client, slots, guard
+        self._taught, self._timed = bodies[: len(bodies) // 2], bodies[len(bodies) // 2 :]
+        self._history, self._is_forced = LengthPredictor(), "ignore_eos" in bodies[0]
+
+    async def run(
+        self,
+        times: Floats | None,
+        load: float,
+        seeds: int,
+        hardware: Hardware | None,
+        progress: bool,
+    ) -> Replay:
+        client, timed, count = self._client, self._timed, len(self._timed)
+        stages = iter(track(range(2 + 2 * seeds), "Runs", unit="run", progress=progress))
+        next(stages)
+        alone = await client.in_turn(self._taught[:_ALONE], 1)
+        taught = alone + await client.in_turn(self._taught[_ALONE:], self._slots)
+        for body, answer in zip(self._taught, taught, strict=True):
+            is_cut = not self._is_forced and answer.output_tokens >= body["max_tokens"]
+            self._history.learn(self._features(body), answer.output_tokens, truncated=is_cut)
+        next(stages)
+        first = await client.in_turn(timed, self._slots)
+        capacity = self._slots * count / sum(answer.last_token for answer in first)
+        hardware = replace(hardware or _fitted(alone, first, self._slots), slots=self._slots)
+        runs, equal = list[dict[str, Any]](), []
+        for seed in range(seeds):
+            rng = np.random.default_rng(seed)
+            order = rng.permutation(count) if times is None else np.arange(count)
+            moments = np.sort(rng.random(count)) if times is None else times
+            arrivals = (moments - moments[0]) / np.ptp(moments) * (count - 1) / (load * capacity)
+            bodies, before = [timed[k] for k in order], [first[k] for k in order]
+            scheduler = Scheduler(guard_seconds=self._guard)
+            for answer in taught:
+                scheduler._guard.observe(answer.last_token)
+            sends = {
+                "direct": partial(client.at_times, bodies, arrivals),
+                "gateway": partial(
+                    client.through_gateway, bodies, arrivals, self._slots, self._history, scheduler
+                ),
+            }
+            found = {}
+            for way in WAYS[:2][:: -1 if seed % 2 else 1]:
+                next(stages)
+                found[way] = await sends[way]()
+            for others in (found["gateway"], before):
+                equal.append(
+                    np.mean(
+                        [a.text == b.text for a, b in zip(found["direct"], others, strict=True)]
+                    )
+                )
+            ttlts = [[answer.last_token for answer in found[way]] for way in WAYS[:2]]
+            ttlts += self._forecast(bodies, arrivals, before, hardware)
+            runs += [
+                {
+                    "seed": seed,
+                    "way": way,
+                    "mean_ttlt": np.mean(t),
+                    "p99_ttlt": np.quantile(t, 0.99),
+                }
+                for way, t in zip(WAYS, ttlts, strict=True)
+            ]
+        next(stages, None)
+        means, tails = (
+            np.reshape([r[k] for r in runs], (-1, 4)).T for k in ("mean_ttlt", "p99_ttlt")
+        )
+        ratios = 1 - means[1] / means[0], tails[1] / tails[0], 1 - means[3] / means[2]
+        saved, p99_ratio, forecast = map(mean_of_runs, ratios)
+        same, usual = np.reshape(equal, (-1, 2)).mean(0).tolist()
+        return Replay(runs, saved, p99_ratio, forecast, same, usual, capacity, self._slots, count)
+
+    def _features(self, body: "Body") -> Any:
+        demand = demand_of(body)
+        limit = None if self._is_forced else demand.max_tokens
+        return self._history.features(
+            demand.prompt, input_tokens=demand.input_tokens, max_tokens=limit
+        )
+
+    def _forecast(
+        self,
+        bodies: Sequence["Body"],
+        arrivals: Floats,
+        known: Sequence["Answer"],
+        hardware: Hardware,
+    ) -> list[Any]:
+        """From the lengths of the first run alone."""
+        trace = _as_trace(known, arrivals, [*map(self._features, bodies)])
+        run = partial(simulate, trace, hardware, eviction="recompute", guard_seconds=self._guard)
+        return [run(policy="fcfs").ttlt, run(predictor=copy.deepcopy(self._history)).ttlt]
+
+
+def _as_trace(answers: Sequence["Answer"], arrivals: Floats, prompts: Any = None) -> Trace:
+    inputs, outputs = np.transpose([(a.input_tokens, a.output_tokens) for a in answers])
+    return Trace(arrivals, inputs, outputs, prompts=prompts)
+
+
+def _fitted(alone: Sequence["Answer"], busy: Sequence["Answer"], slots: int) -> Hardware:
+    """Steps as on the idle server, and dearer by the batch until the busy one's pace is met."""
+    waits, ends, read, written = np.sum([answer[:4] for answer in alone], 0)
+    step, prefill = max((ends - waits) / max(written - len(alone), 1), 1e-6), waits / read
+    trace, seconds = _as_trace(busy, np.zeros(len(busy))), sum(a.last_token for a in busy) / slots
+
+    def with_slope(share: float) -> Hardware:
+        """Past 1, a batch is slower than its requests in turn."""
+        terms = max(1 - share, 0) * step, share * step, 0, prefill, 0, 0, 0
+        return Hardware(step=terms, kv_tokens=MAX_TOKENS, slots=slots, step_tokens=max(slots, 2048))
+
+    def miss(share: float) -> float:
+        return abs(
+            len(busy) / simulate(trace, with_slope(share), policy="fcfs").requests_per_second
+            - seconds
+        )
+
+    return with_slope(optimize.minimize_scalar(miss, bounds=(0, 3)).x)
