@@ -59,3 +59,9 @@ def test_shapley_gives_a_linear_models_closed_form(stanchion, tmp_path):
     assert "Mean size" in stanchion(*command, "--output", tmp_path / "values.csv")[1]
     assert len((tmp_path / "values.csv").read_text().splitlines()) == 9
     assert "failed on the columns job" in stanchion(*command, "--drop", "age")[2]
+
+
+def test_a_row_of_totals_is_refused(stanchion, write_rows):
+    rows = write_rows([{"x": x, "y": y} for x, y in [(1, 2), (2, 5), (3, 5), (4, 9), (10, 21)]])
+    assert "total of the others" in stanchion("evidence", rows)[2]
+    assert "total of the others" in stanchion("shapley", rows, "--model", "m.py:f")[2]

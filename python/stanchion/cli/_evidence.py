@@ -10,7 +10,7 @@ from stanchion.cli._outputs import FigureFile, claim_figure
 from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, print_json
 from stanchion.common.figures import save_figure
 from stanchion.common.files.fields import Row, number_of, plain_name, required
-from stanchion.common.files.tables import parse_rows
+from stanchion.common.files.tables import parse_rows, require_no_total
 
 if TYPE_CHECKING:
     from stanchion.audit.evidence import Evidence
@@ -43,6 +43,7 @@ def evidence(
         return [required(number_of, row, name) for name in names]
 
     points = np.array([*parse_rows("points", file, point, names)])
+    require_no_total(file, points.T.tolist())
     try:
         found = compare(points[:, :-1], points[:, -1], noise=noise, gate=gate, seed=seed)
     except ValueError as error:

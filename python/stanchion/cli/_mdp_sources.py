@@ -47,17 +47,17 @@ def from_gymnasium(name: str) -> Named:
 def from_table(path: Path) -> Named:
     """An episode ends with a step that is `terminated`, and in a state that has no rows."""
     steps = [*parse_rows("transitions", path, _step, _COLUMNS)]
-    states = _Numbers([step[k] for k in (0, 2) for step in steps])
+    states = _Numbers([step[0] for step in steps] + [step[2] for step in steps])
     actions = _Numbers([step[1] for step in steps])
     table: list[dict[int, list[Any]]] = [defaultdict(list) for _ in states.names]
     for state, action, successor, chance, reward, ends in steps:
         table[states[state]][actions[action]].append([chance, states[successor], reward, ends])
-    for state, choices in enumerate(table):
-        for action, outcomes in choices.items():
+    for row, choices in enumerate(table):
+        for move, outcomes in choices.items():
             if abs((total := sum(outcome[0] for outcome in outcomes)) - 1) > _ROUNDED:
                 raise ValueError(
-                    f"{path}: the probabilities of state {states.names[state]}, action "
-                    f"{actions.names[action]} must add up to 1, got {total:.6g}"
+                    f"{path}: the probabilities of state {states.names[row]}, action "
+                    f"{actions.names[move]} must add up to 1, got {total:.6g}"
                 )
             for outcome in outcomes:
                 outcome[0] /= total

@@ -13,7 +13,7 @@ from stanchion.cli._terminal import JsonFlag, Overwrite, console, new_table, pri
 from stanchion.common.figures import save_figure
 from stanchion.common.files.fields import number_of, plain_name, text_of, value_of
 from stanchion.common.files.outputs import TABLES, write_table
-from stanchion.common.files.tables import read_table
+from stanchion.common.files.tables import read_table, require_no_total
 
 if TYPE_CHECKING:
     from stanchion.audit.shapley import Attribution
@@ -113,7 +113,9 @@ def _read(file: Path, dropped: Sequence[str], codes: Sequence[str]) -> Any:
         else:
             values = [np.nan if value is None else value for value in values]
         columns[name] = values
-    return pandas.DataFrame(columns)
+    frame = pandas.DataFrame(columns)
+    require_no_total(file, frame.select_dtypes("number").to_numpy().T.tolist())
+    return frame
 
 
 def _records(found: "Attribution", numbers: Sequence[int]) -> list[dict[str, Any]]:

@@ -27,7 +27,7 @@ def _by_bins(ordered: Floats, noise: float | None) -> Iterator[float]:
     while bins * _FEWEST_IN_A_BIN <= count:
         labels = np.arange(count) * bins // count
         between = np.sum(np.bincount(labels, ordered) ** 2 / np.bincount(labels))
-        within = max((ordered @ ordered - between) / (count - bins), (noise or 1e-150) ** 2)
+        within = max(float(ordered @ ordered - between) / (count - bins), (noise or 1e-150) ** 2)
         yield float(stats.f.sf(between / bins / within, bins, count - bins))
         bins *= 2
 

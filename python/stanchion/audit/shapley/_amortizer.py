@@ -123,7 +123,7 @@ class Amortizer:
                 levels = levels if len(levels) else np.array([np.nan])
                 tried = matrix[is_new[:, k], None].repeat(len(levels), 1)
                 tried[..., k] = levels
-                found = columns.predict(self._f, np.vstack(tried)).reshape(tried.shape[:2])
+                found = columns.predict(self._f, np.vstack([*tried])).reshape(tried.shape[:2])
                 matrix[is_new[:, k], k] = levels[abs(found - outputs[is_new[:, k], None]).argmin(1)]
         alike = self.explain(self._columns.decode(matrix))
         shares = is_new / np.maximum(is_new.sum(1, keepdims=True), 1)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -107,6 +108,16 @@ def read_texts(path: str | Path) -> Iterator[str]:
         with _opened(path) as file, io.TextIOWrapper(file, _encoding_of(file)) as text:
             while line := text.readline(MAX_LINE_CHARACTERS):  # a longer one comes in pieces
                 yield text_of({"text": line.removeprefix("\ufeff")}, "text") or ""
+
+
+def require_no_total(path: Path, columns: Iterable[Sequence[float]]) -> None:
+    """Of a table's numbers. A row of sums would be read as one more case, far from the others."""
+    filled = [c for c in columns if len(c) > 4 and c[-1] and not math.isnan(c[-1])]
+    sums = (math.fsum(value for value in c[:-1] if not math.isnan(value)) for c in filled)
+    if filled and all(
+        math.isclose(c[-1], total, rel_tol=1e-3) for c, total in zip(filled, sums, strict=True)
+    ):
+        raise ValueError(f"{path}: the last row is the total of the others; take it out")
 
 
 def suffix_of(path: Path) -> str:

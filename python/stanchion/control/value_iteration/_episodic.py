@@ -95,7 +95,7 @@ def _way_out(mdp: MDP, can_rest: Labels) -> Indices:
             f"{distances.argmax()} none can; pass a lower discount or a horizon, or use "
             "solve_average"
         )
-    nearer = np.bincount(steps.row, steps.data * (distances[steps.col] < distances[sources]))
+    nearer: Any = np.bincount(steps.row, steps.data * (distances[steps.col] < distances[sources]))
     return np.where(can_rest, -1, _greedy(mdp, nearer)[1]).astype(np.int32)
 
 

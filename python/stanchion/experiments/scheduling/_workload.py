@@ -42,7 +42,7 @@ class Pool:
     def predictor(self, history: Any, *, by_meaning: bool, **options: Any) -> LengthPredictor:
         """It is told each prompt's embedding, or else its text."""
         predictor = _FrozenHistory(capacity=len(history), **options)
-        for row in np.random.default_rng(0).permutation(history):
+        for row in np.random.default_rng(0).permutation(history).tolist():
             LengthPredictor.learn(
                 predictor, self.told(predictor, row, by_meaning), self.outputs[row]
             )

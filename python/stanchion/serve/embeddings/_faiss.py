@@ -12,7 +12,7 @@ from stanchion.serve.embeddings._vectors import Vectors
 _PROBES = 32
 
 
-class _Adapted(faiss.IndexPreTransform):  # type: ignore[misc]
+class _Adapted(faiss.IndexPreTransform):
     """Its chain of transforms is for queries, so documents go past it."""
 
     _as_documents: Any = None
@@ -52,7 +52,7 @@ def adapted_index(
 
 
 def _linear(matrix: Any, offset: Any) -> Any:
-    linear = faiss.LinearTransform(*matrix.shape, True)
+    linear = faiss.LinearTransform(len(matrix), len(offset), True)
     faiss.copy_array_to_vector(np.asarray(matrix.T.ravel(), np.float32), linear.A)
     faiss.copy_array_to_vector(np.asarray(offset, np.float32), linear.b)
     linear.is_trained = True

@@ -50,7 +50,7 @@ def choose(
         scores[recipe] = np.minimum(_contrasts(queries, old) / ceiling, 1)
         shifts[recipe] = np.sort(np.linalg.norm(queries - old, axis=1))
         queries -= queries.mean(0)
-        slopes[recipe] = float(np.vdot(queries, old) / max(np.vdot(queries, queries), 1e-30))
+        slopes[recipe] = float(np.vdot(queries, old) / (np.vdot(queries, queries) + 1e-30))
 
     for recipe in [*([None] if try_nothing else []), *recipes]:
         attempt(recipe)

@@ -67,6 +67,13 @@ class LengthPredictor:
         self._method = method if nearest is None and embedder is not None else "paper"
         self._forget()
 
+    def _forget(self) -> None:
+        self._lengths = np.zeros(self._capacity, np.int32)
+        self._guesses = np.full(self._capacity, np.inf, np.float32)  # from before each was learnt
+        self._embeddings = np.zeros((0, self._capacity), np.float32)  # a column per request
+        self._sorted: NDArray[np.int32] | None = None
+        self._regression, self._learnt, self._truncated = Regression(), 0, 0
+
     def __len__(self) -> int:
         return min(self._learnt, self._capacity)
 
@@ -174,13 +181,6 @@ class LengthPredictor:
         """A regression's wide lower tail would send many requests ahead that are not short."""
         lengths = self.predict(features, longer_than=generated)
         return lengths[len(lengths) // 2 :][:1] if features.terms else lengths
-
-    def _forget(self) -> None:
-        self._lengths = np.zeros(self._capacity, np.int32)
-        self._guesses = np.full(self._capacity, np.inf, np.float32)  # from before each was learnt
-        self._embeddings = np.zeros((0, self._capacity), np.float32)  # a column per request
-        self._sorted: NDArray[np.int32] | None = None
-        self._regression, self._learnt, self._truncated = Regression(), 0, 0
 
     def _stored(self, number: int = 0) -> Stored:
         """A file may hold several histories, by their `number`."""

@@ -77,8 +77,8 @@ def _ends(text: str | None) -> str:
     return (text or "").casefold()
 
 
-def _asked_tokens(text: str) -> float:
-    found = _ASKED_FOR.findall(text)
+def _asked_tokens(text: str | None) -> float:
+    found = _ASKED_FOR.findall(text or "")
     sizes = ((_COUNTS.get(n) or int(n.replace(",", ""))) * _TOKENS_IN[unit] for n, unit in found)
     return min(max(sizes, default=0), 8192)
 

@@ -88,10 +88,10 @@ def _fit(witnesses: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         # Overlapping classes look much like wrong labels, so those must earn their place.
         prior = prior + _PRICE_OF_NOISE * (1 - confusion().diagonal().exp().mean())
         total = (prior - logs.logsumexp(1).sum()) / count
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
         return total
 
     parameters = [each.requires_grad_() for each in (trust, noise, pairs)]
     optimizer = torch.optim.LBFGS(parameters, max_iter=150, line_search_fn="strong_wolfe")
-    optimizer.step(cost)  # type: ignore[no-untyped-call]
+    optimizer.step(cost)
     return softplus(trust.detach()), confusion().detach()

@@ -79,7 +79,9 @@ def train(
             loss._screen(samples, 4 * batch_size, seed)
         sweeps = {steps // 4, steps // 2} - {0}
         began = max(step for step in (0, *sweeps) if step < max(done, 1))
-        batches = islice(_batches(loss, batch_size, seed + began), done - began, None)
+        batches: Iterator[torch.Tensor] = islice(
+            _batches(loss, batch_size, seed + began), done - began, None
+        )
         shown = track(
             range(done, steps), "Training", total=steps, done=done, unit="step", progress=progress
         )
