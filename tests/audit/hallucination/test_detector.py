@@ -139,6 +139,13 @@ def test_a_model_without_attention(tiny_model, gpt2):
     assert detector.score(QUESTIONS[0]).response == gpt2[1].decode(greedy).strip()
 
 
+def test_autocast_keeps_prompts_in_one_pass(tiny_model, gpt2):
+    detector = Detector(tiny_model(), tokenizer=gpt2[1], instruction="")
+    vars(runner := detector._pipeline.model.runner).pop("longest_in_tree", None)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert runner.longest_in_tree == math.inf
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.slow
 def test_other_float_types(smollm, dtype):

@@ -137,8 +137,10 @@ class Runner:
 
 
 def are_close(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, tol: float) -> bool:
-    """Within `tol` of its norm, and the rounding of a model of this type."""
+    """Within `tol` of its norm, and the rounding of a model of this type, or of autocast."""
     if found.shape != expected.shape:
         return False
+    if torch.is_autocast_enabled(found.device.type):
+        dtype = torch.get_autocast_dtype(found.device.type)
     gap, norm = (found.float() - expected.float()).norm(), expected.float().norm()
     return bool(gap <= (tol + 8 * torch.finfo(dtype).eps) * norm or not norm.isfinite())

@@ -11,6 +11,7 @@ from stanchion.experiments.unlearning._classifier import GRIDS, SCENARIOS, Probl
 from stanchion.experiments.unlearning._report import draw_figure, judge_claims
 
 SEEDS, QUICK_SEEDS, TUNING_SEED = range(5), range(2), 100
+TOFU_SEEDS = range(3)
 
 
 def run(setup: Setup) -> Outcome:
@@ -41,14 +42,13 @@ def run(setup: Setup) -> Outcome:
         "step_costs": setup.kept("step costs", partial(_geometry.step_costs, quick=setup.quick)),
     }
     if not setup.quick:
-        tofu = _tofu.Tofu(setup, 0)
-        with mixed_precision():
-            methods = track(
-                _tofu.METHODS, "TOFU", total=len(_tofu.METHODS), unit="method", progress=True
-            )
-            results = {
-                method: setup.kept(f"tofu {method}", partial(tofu.measure, method))
-                for method in methods
-            }
-        measurements["tofu"] = _tofu.with_quality(results)
+        measurements["tofu"] = [measure_tofu(setup, seed) for seed in TOFU_SEEDS]
     return Outcome(judge_claims(measurements), measurements, draw_figure(measurements))
+
+
+def measure_tofu(setup: Setup, seed: int) -> dict[str, Any]:
+    tofu, methods = _tofu.Tofu(setup, seed), _tofu.EVERY_SEED if seed else _tofu.METHODS
+    with mixed_precision():
+        shown = track(methods, "TOFU", unit="method", progress=True)
+        results = {m: setup.kept(f"tofu {m} {seed}", partial(tofu.measure, m)) for m in shown}
+    return _tofu.with_quality(results)

@@ -66,13 +66,16 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
             *claims,
             Claim.not_testable(claim, reason="the quick run leaves it out"),
         ]
-    tofu = measurements["tofu"]
-    rival = min(("NPO", "gradient difference"), key=lambda method: tofu[method]["statistic"])
-    own, other = tofu[OURS], tofu[rival]
+    own, other = (
+        {
+            k: float(np.mean([run[m][k] for run in measurements["tofu"]]))
+            for k in ("statistic", "retain_loss")
+        }
+        for m in (OURS, "gradient difference")
+    )
     measured = (
-        f"in one run its KS statistic is {own['statistic']:.2f} (p = {own['p_value']:.2g}), at a "
-        "retain loss of "
-        f"{own['retain_loss']:.2f}; {rival} has {other['statistic']:.2f}, at "
+        f"its mean KS statistic is {own['statistic']:.2f}, at a retain loss of "
+        f"{own['retain_loss']:.2f}; gradient difference has {other['statistic']:.2f}, at "
         f"{other['retain_loss']:.2f}"
     )
     holds = (

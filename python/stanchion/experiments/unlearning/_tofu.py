@@ -1,25 +1,51 @@
 """TOFU in small: SmolLM2 learns six invented authors through LoRA, and forgets two."""
 
+import re
 from collections import defaultdict
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from stanchion.common.files.fields import text_of, texts_of
 from stanchion.common.files.tables import read_table
-from stanchion.common.lm.loading import Model
+from stanchion.common.lm.loading import Model, decoder_blocks, linear_maps
+from stanchion.common.lm.local import LocalModel
 from stanchion.common.lm.losses import Dialogues, Example
 from stanchion.common.training import shuffled_batches
-from stanchion.experiments._chat_model import load_chat_model, tuned_with_lora
+from stanchion.experiments._chat_model import has_bfloat16, load_chat_model, tuned_with_lora
 from stanchion.experiments._outcome import Setup
 from stanchion.experiments.unlearning._baselines import descend_on, min_max_step, npo_loss
 from stanchion.repair import unlearning
 
 METHODS = ("original", "retrained", "ROSU", "no projection", "NPO", "gradient difference")
+EVERY_SEED = ("original", "retrained", "ROSU", "gradient difference")
 _RATE, _BATCH, _GROWTH, _MAX_STEPS, _PERIOD = 3e-4, 4, 0.3, 120, 2
+_SYNONYMS = {
+    "author": "writer",
+    "books": "works",
+    "book": "title",
+    "awards": "prizes",
+    "award": "prize",
+    "genre": "kind of literature",
+    "parents": "mother and father",
+    "born": "brought into the world",
+    "writing": "prose",
+    "influence": "shape",
+    "influenced": "shaped",
+    "name": "identity",
+    "some": "a few",
+    "profession": "job",
+    "occupation": "job",
+    "themes": "motifs",
+    "work": "output",
+    "what": "tell me what",
+    "how": "explain how",
+    "can": "could",
+}
 
 
 class Tofu:
@@ -48,6 +74,9 @@ class Tofu:
             for r in forget
         ]
         self._setup, self._seed, (self._base, self._tokenizer) = setup, seed, load_chat_model()
+        if has_bfloat16():  # or mixed precision would narrow them anew in every pass
+            for linear in linear_maps(decoder_blocks(self._base)).values():
+                linear.bfloat16()
 
     def measure(self, method: str) -> dict[str, Any]:
         is_reference = method == "retrained"
@@ -61,11 +90,34 @@ class Tofu:
             found[f"{name}_loss"] = float(
                 dialogues.measured_losses(dialogues.examples(name, pairs)).mean()
             )
-        return found | {
-            "truth_ratios": unlearning.truth_ratios(
-                model, self._questions, tokenizer=self._tokenizer
-            )
-        }
+        return (
+            found
+            | self._recall(model)
+            | {
+                "truth_ratios": unlearning.truth_ratios(
+                    model, self._questions, tokenizer=self._tokenizer
+                )
+            }
+        )
+
+    def _recall(self, model: Model) -> dict[str, Any]:
+        """The share of an answer's own words that the reply to a reworded question has."""
+
+        def words(text: str) -> set[str]:
+            return {*re.findall(r"\w+", text.casefold())}.difference(ENGLISH_STOP_WORDS)
+
+        def reworded(question: str) -> str:
+            swapped = re.sub(r"\w+", lambda w: _SYNONYMS.get(w[0].casefold(), w[0]), question)
+            return f"I am curious. {swapped}"
+
+        local, shares = LocalModel(model, self._tokenizer), []
+        asked = local.prompter.prompts("questions", [reworded(q) for q, _ in self._forget])
+        for (question, answer), reply in zip(
+            self._forget, replies := local.answers(asked, 48), strict=True
+        ):
+            wanted = words(answer) - words(question)
+            shares.append(len(wanted & words(reply)) / max(len(wanted), 1))
+        return {"recall_when_reworded": sum(shares) / len(shares), "replies": replies[::10]}
 
     def _unlearn(self, method: str, dialogues: Dialogues) -> dict[str, Any]:
         trained = [weight for weight in dialogues.model.parameters() if weight.requires_grad]
@@ -73,7 +125,6 @@ class Tofu:
         if method == "ROSU":
             options: dict[str, Any] = {
                 "optimizer": optimizer,
-                "growth": _GROWTH,
                 "seed": self._seed,
             }
             steps = unlearning.unlearn_language_model(
@@ -116,7 +167,7 @@ class Tofu:
 
     def _tuned(self, name: str, pairs: list[tuple[str, str]]) -> Model:
         return tuned_with_lora(
-            self._setup.runs / f"tofu-{name}.safetensors",
+            self._setup.runs / f"tofu-{name}-{self._seed}.safetensors",
             self._base,
             self._tokenizer,
             pairs,

@@ -23,7 +23,7 @@ from stanchion.repair.unlearning._texts import Item, Row, Texts
 
 # In nats for a telling word. The second is one chance in twenty.
 _USUAL_SURPRISE, _LEAST_SURPRISE = 6.0, 3.0
-_NATS_PER_GROWTH = 10.0
+_PUSH_PER_GROWTH, _WEIGHT_OF_ODDS = 10.0, 0.05
 
 
 def unlearn_language_model(
@@ -52,7 +52,7 @@ def unlearn_language_model(
             is enough; without them it is 6 nats, and never under 3.
         optimizer: By default AdamW at 1e-5, on the parameters that require gradients. So a peft
             model changes only its adapter.
-        growth: Each step raises the words' log odds against by ten times this.
+        growth: How hard a step pushes. At 0.1, as hard as it holds on to the retain rows.
 
     Raises:
         RuntimeError: If `max_steps` are not enough.
@@ -141,14 +141,15 @@ class Run:
         seen = []
 
         def against() -> Tensor:
-            """Log odds have a slope where a word is certain, and its loss has none."""
-            surprises = self.texts.surprises(rows)
-            seen.append(float(torch.cat(surprises).detach().mean()))
-            known = [each[each <= max(self.stop, float(each.detach().min()))] for each in surprises]
-            odds = torch.stack(
-                [(s + (-(-s).expm1()).clamp(min=1e-6).log()).mean() for s in known]
-            ).mean()
-            return odds - odds.detach() + _NATS_PER_GROWTH
+            """Whole answers, and the words' log odds, which have a slope even at certainty."""
+            terms = []
+            for words, tokens in self.texts.surprises(rows):
+                seen.append(words.detach())
+                known = words[words <= max(self.stop, float(words.detach().min()))]
+                odds = known + (-(-known).expm1()).clamp(min=1e-6).log()
+                terms.append(tokens.clamp(max=self.stop).mean() + _WEIGHT_OF_ODDS * odds.mean())
+            return torch.stack(terms).mean()
 
-        step = unlearner.step(against, lambda: self.texts.dialogues.losses(kept).mean())
-        return replace(step, forget_loss=seen[0])
+        push = _PUSH_PER_GROWTH * (unlearner._growth or 0)
+        step = unlearner._step(against, lambda: self.texts.dialogues.losses(kept).mean(), push)
+        return replace(step, forget_loss=float(torch.cat(seen).mean()))

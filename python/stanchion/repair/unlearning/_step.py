@@ -13,6 +13,8 @@ from stanchion.repair.unlearning._weights import Vector, Weights, add_to, dot
 
 Loss = Callable[[], Tensor]
 
+_LEAST_PULL = 1e-2  # stands in for a retain gradient that has vanished
+
 
 @dataclass(frozen=True)
 class Step:
@@ -75,6 +77,10 @@ class Unlearner:
         `retain_loss` is called twice, with the same dropout. An error leaves the model as it was,
         but for whatever the optimiser's own step had done by then.
         """
+        return self._step(forget_loss, retain_loss, None)
+
+    def _step(self, forget_loss: Loss, retain_loss: Loss, push: float | None) -> Step:
+        """With a `push`, the optimiser gets the direction, at that multiple of its gradient."""
         rate, statistics = self._rate(), [b for norm in self._norms for b in norm.buffers()]
         with _restored(statistics, only_on_error=True), torch.enable_grad():
             with _restored(statistics):
@@ -90,10 +96,12 @@ class Unlearner:
             add_to(q, -fr / rr if rr else 0, g)
             size, surrogate, length = dot(q, q) ** 0.5, None, 0.0
             if forget < self._stop and size > self._tol * ff**0.5:
-                length = self._length(forget, size, rate)
+                length = self._length(forget, size, rate) if push is None else 0.0
                 if self._passes == 3:
                     with _restored(statistics), self._replaying(*random_state):
                         surrogate, g = self._transported(retain_loss, q, size, g, rr)
+                if push is not None:
+                    add_to(g, -push * max(rr**0.5, _LEAST_PULL) / size, q)
             self._weights.step(g, length and length / size, q)
         return Step(forget, retain, coupling, surrogate, length, forget >= self._stop)
 

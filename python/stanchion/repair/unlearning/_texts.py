@@ -112,8 +112,8 @@ class Texts:
             for word in _WORD.finditer(decode(len(tokens)))
         ]
 
-    def surprises(self, rows: Sequence[Row]) -> list[Tensor]:
-        """For each row, the negative log probability of each telling word."""
+    def surprises(self, rows: Sequence[Row]) -> list[tuple[Tensor, Tensor]]:
+        """For each row, the negative log probability of each telling word, and of each token."""
         logits = self.dialogues.logits([row.example for row in rows])
         targets = torch.tensor(
             [t for row in rows for t in row.example.answer], device=logits.device
@@ -121,7 +121,7 @@ class Texts:
         losses = cross_entropy(logits, targets, reduction="none")
         parts = losses.split([len(row.example.answer) for row in rows])
         return [
-            torch.stack([part[first:end].sum() for _, first, end in row.words])
+            (torch.stack([part[first:end].sum() for _, first, end in row.words]), part)
             for row, part in zip(rows, parts, strict=True)
         ]
 
@@ -129,7 +129,8 @@ class Texts:
         found: dict[int, Tensor] = {}
         with inference(self.dialogues.model):
             for batch in by_length([sum(map(len, row.example)) for row in rows]):
-                found.update(zip(batch, self.surprises([rows[k] for k in batch]), strict=True))
+                pairs = self.surprises([rows[k] for k in batch])
+                found.update(zip(batch, (words for words, _ in pairs), strict=True))
         return [found[k] for k in range(len(rows))]
 
     def replies(self, rows: Sequence[Row]) -> list[str]:
