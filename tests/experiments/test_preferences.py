@@ -13,7 +13,7 @@ def test_the_quick_run_finds_the_known_floor(quick_run):
     assert errors.mean() + 0.375 == pytest.approx(-0.1342, abs=0.01)
     assert [claim.verdict for claim in judge_claims(measured)] == ["holds", "holds", "not testable"]
     for run in measured["simulations"]:
-        run["two types"]["errors"]["30000"][0]["estimated"] = 1
+        run["two types"]["errors"]["30000"][0]["the default"] = 1
     assert judge_claims(measured)[1].verdict == "does not hold"
 
 

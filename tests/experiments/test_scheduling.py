@@ -6,7 +6,7 @@ def test_the_history_never_holds_a_prompt_that_is_served():
     pool = _workload.make_up()
     history, served = pool.halves(0)
     assert sorted([*history, *served]) == [*range(300)]
-    predictor = pool.predictor(history[:5])
+    predictor = pool.predictor(history[:5], by_meaning=True)
     predictor.learn(pool.embeddings[served[0]], 7)
     assert predictor.predict().tolist() == sorted(pool.outputs[history[:5]])
 

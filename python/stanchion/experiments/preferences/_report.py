@@ -11,6 +11,8 @@ from stanchion.common.statistics import share
 from stanchion.experiments._outcome import Claim
 from stanchion.experiments.preferences._simulations import (
     CHOICES,
+    DELAYED,
+    IGNORED,
     KNOWN,
     MEAN,
     OURS,
@@ -19,7 +21,7 @@ from stanchion.experiments.preferences._simulations import (
     TWO_TYPES,
 )
 
-_COLOURS = {CHOICES: "C3", KNOWN: "C2", OURS: "C0", PAPERS: "C1", "with a delay": "C4"}
+_COLOURS = {CHOICES: "C3", KNOWN: "C2", OURS: "C0", PAPERS: "C1", IGNORED: "C4", DELAYED: "C9"}
 
 
 def pooled(measurements: dict[str, Any], population: str, what: str, method: str) -> dict[int, Any]:
@@ -63,14 +65,12 @@ def judge_claims(measurements: dict[str, Any]) -> list[Claim]:
     claim, paper = "It beats Bradley-Terry on real data", "a cosine of 0.998 against 0.994"
     if not (cosines := _cosines(measurements)):
         return [*claims, Claim.not_testable(claim, paper=paper, reason="the quick run has none")]
-    return claims + [
-        Claim.tested(
-            f"{claim} ({name})",
-            paper=f"{paper}, on Amasino's",
-            measured=f"{found[OURS].mean():.4f} against {found[CHOICES].mean():.4f}",
-            holds=bool(found[OURS].mean() > found[CHOICES].mean()),
-        )
-        for name, found in cosines.items()
+    means = {name: (each[OURS].mean(), each[CHOICES].mean()) for name, each in cosines.items()}
+    measured = "; ".join(f"{a:.4f} against {b:.4f} ({name})" for name, (a, b) in means.items())
+    holds = all(a > b for a, b in means.values())
+    return [
+        *claims,
+        Claim.tested(claim, paper=f"{paper}, on Amasino's", measured=measured, holds=holds),
     ]
 
 
@@ -78,15 +78,15 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
     figure, cosines = new_figure(13, 4.4), _cosines(measurements)
     errors, coverage, *studies = figure.subplots(1, 2 + bool(cosines))
     for method in (CHOICES, KNOWN, OURS, PAPERS):
-        for population, style in zip(POPULATIONS, ("o-", "x:"), strict=True):
+        for population, style in zip(POPULATIONS, ("o-", "x:", "+--"), strict=True):
             found = _errors(measurements, population, method)
             label = method if population == TWO_TYPES else None
             errors.loglog([*found], [*found.values()], style, color=_COLOURS[method], label=label)
     errors.set(xlabel="choices", ylabel="root mean square error")
-    errors.set_title("Two types (solid) and normal drifts (dotted)")
+    errors.set_title("Two types (solid), normal (dotted), skewed (dashed)")
     errors.legend()
 
-    for shift, method in zip((-0.2, 0, 0.2), (KNOWN, OURS, PAPERS), strict=True):
+    for shift, method in zip((-0.3, -0.1, 0.1, 0.3), (KNOWN, OURS, DELAYED, PAPERS), strict=True):
         shares = {
             f"{population}\n{size:,}": share(hits.astype(float))
             for population in POPULATIONS
@@ -97,13 +97,13 @@ def draw_figure(measurements: dict[str, Any]) -> Figure:
         coverage.plot(places, values, "o", color=_COLOURS[method], label=method)
         coverage.vlines(places, low, high, color=_COLOURS[method])
     coverage.axhline(0.95, color="grey", linestyle="--")
-    coverage.set_xticks(range(len(shares)), list(shares))
+    coverage.set_xticks(range(len(shares)), list(shares), size=8)
     coverage.set_title("Intervals that hold the true mean")
     coverage.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     coverage.legend()
 
     for axes in studies:
-        for shift, method in zip((-0.2, 0, 0.2), (CHOICES, OURS, "with a delay"), strict=True):
+        for shift, method in zip((-0.2, 0, 0.2), (CHOICES, OURS, IGNORED), strict=True):
             angles = np.degrees(np.arccos([by_method[method] for by_method in cosines.values()]))
             places = np.arange(len(cosines)) + shift
             axes.plot(places, angles.mean(1), "o", color=_COLOURS[method], label=method)

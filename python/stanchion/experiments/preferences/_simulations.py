@@ -10,19 +10,20 @@ import numpy as np
 from stanchion.train.preferences import estimate, simulate
 
 BOUNDARY, MEAN, DELAY = 1.25, 0.375, 0.3
-CHOICES, KNOWN, OURS, PAPERS = "Bradley-Terry", "known boundary", "estimated", "paper's estimate"
-TWO_TYPES, NORMAL = POPULATIONS = "two types", "normal"
+CHOICES, KNOWN, OURS, PAPERS = "Bradley-Terry", "known timing", "the default", "paper's estimate"
+DELAYED, IGNORED = "the default, with a delay", "delay ignored"
+TWO_TYPES, NORMAL, SKEWED = POPULATIONS = "two types", "normal", "skewed"
 _REPEATS = {300: 40, 1000: 40, 3000: 20, 10_000: 20, 30_000: 10, 100_000: 6, 1_000_000: 2}
 _QUICK_REPEATS = {300: 10, 3000: 5, 30_000: 2}
 _BOUNDARIES: dict[str, dict[str, Any]] = {
-    KNOWN: {"boundary": BOUNDARY},
+    KNOWN: {"boundary": BOUNDARY, "delay": 0},
     OURS: {},
-    PAPERS: {"method": "paper"},
+    PAPERS: {"method": "paper", "delay": 0},
 }
 _DELAYS: dict[str, dict[str, Any]] = {
-    "ignored": {},
-    "likelihood": {"delay": None},
-    "three scales": {"delay": None, "method": "laplace"},
+    IGNORED: {"delay": 0},
+    OURS: {},
+    "three scales": {"method": "laplace"},
 }
 
 
@@ -32,11 +33,11 @@ def measure(seed: int, *, quick: bool) -> dict[str, Any]:
 
     def data_sets(population: str, size: int, count: int, delay: float = 0) -> Iterator[Any]:
         for _ in range(count):
-            drifts = (
-                rng.normal(MEAN, 1, size)
-                if population == NORMAL
-                else np.where(rng.random(size) < 0.25, 3, -0.5)
-            )
+            drifts = {
+                TWO_TYPES: np.where(rng.random(size) < 0.25, 3, -0.5),
+                NORMAL: rng.normal(MEAN, 1, size),
+                SKEWED: MEAN - 1.5 + rng.exponential(1.5, size),
+            }[population]
             yield simulate(drifts, boundary=BOUNDARY, delay=delay, seed=int(rng.integers(2**32)))
 
     def errors(data: Any, methods: dict[str, dict[str, Any]]) -> dict[str, float]:
@@ -45,10 +46,11 @@ def measure(seed: int, *, quick: bool) -> dict[str, Any]:
         return choices | {name: result.mean - MEAN for name, result in found.items()}
 
     def covers(data: Any) -> dict[str, bool]:
-        found = {k: estimate(*data, resamples=50, **options) for k, options in _BOUNDARIES.items()}
+        found = {k: estimate(*data, resamples=20, **options) for k, options in _BOUNDARIES.items()}
+        found[DELAYED] = estimate(data[0], data[1] + DELAY, resamples=20)
         return {name: result.low <= MEAN <= result.high for name, result in found.items()}
 
-    repeats, intervals = (_QUICK_REPEATS, 5) if quick else (_REPEATS, 40)
+    repeats, intervals = (_QUICK_REPEATS, 2) if quick else (_REPEATS, 30)
     return {
         population: {
             "errors": {

@@ -10,7 +10,7 @@ from stanchion._arrays import Floats
 from stanchion.common.files.fields import number_of
 from stanchion.common.files.tables import read_table
 from stanchion.experiments._outcome import Setup
-from stanchion.experiments.preferences._simulations import CHOICES, OURS
+from stanchion.experiments.preferences._simulations import CHOICES, IGNORED, OURS
 from stanchion.train.preferences import estimate
 
 NAMES = ("amasino", "kinley")
@@ -35,12 +35,10 @@ def measure(setup: Setup, name: str, seeds: Iterable[int]) -> dict[str, Any]:
     features = np.stack([later - sooner, first_day - last_day], 1)
     features /= abs(features).max(0)
 
-    def target(inverse_penalty: float) -> Floats:
+    def own_fits(inverse_penalty: float) -> Floats:
         model = LogisticRegression(C=inverse_penalty, fit_intercept=False, max_iter=1000)
         members = (people == person for person in np.unique(people))
-        return np.asarray(
-            np.mean([model.fit(features[k], choices[k]).coef_[0] for k in members], 0)
-        )
+        return np.array([model.fit(features[k], choices[k]).coef_[0] for k in members])
 
     def estimates(seed: int) -> dict[str, Floats]:
         some = np.random.default_rng(seed).permutation(len(rows))[:_SUBSAMPLE]
@@ -48,11 +46,32 @@ def measure(setup: Setup, name: str, seeds: Iterable[int]) -> dict[str, Any]:
             estimate(choices[some], times[some], features=features[some], delay=delay, resamples=0)
             for delay in (0, None)
         )
-        return {CHOICES: plain.bradley_terry, OURS: plain.mean, "with a delay": delayed.mean}
+        return {CHOICES: plain.bradley_terry, OURS: delayed.mean, IGNORED: plain.mean}
 
-    found, targets = [*map(estimates, seeds)], {f"C = {c}": target(c) for c in (100, 1)}
+    found, fits = [*map(estimates, seeds)], {f"C = {c}": own_fits(c) for c in (100, 1)}
+    targets = {label: each.mean(0) for label, each in fits.items()}
     cosines = {
         label: [{k: v @ goal / np.hypot(*v) / np.hypot(*goal) for k, v in f.items()} for f in found]
         for label, goal in targets.items()
     }
-    return {"rows": len(rows), "people": len(np.unique(people)), "cosines": cosines}
+    whole = {
+        label: estimate(choices, times, features=features, delay=delay, resamples=0)
+        for label, delay in ((OURS, None), (IGNORED, 0))
+    }
+    return {
+        "rows": len(rows),
+        "people": len(np.unique(people)),
+        "cosines": cosines,
+        "timing": {
+            label: {
+                "boundary": e.boundary,
+                "delay": e.delay,
+                "length": np.hypot(*e.mean),
+                "trimmed": e.trimmed,
+            }
+            for label, e in whole.items()
+        },
+        # Where people are nearly consistent, the penalty decides how long their fits are.
+        "degrees_between_targets": np.ptp([np.degrees(np.arctan2(*t)) for t in targets.values()]),
+        "growth_of_own_fits": np.median(np.divide(*(np.hypot(*f.T) for f in fits.values()))),
+    }
