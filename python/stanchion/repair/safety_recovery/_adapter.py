@@ -59,7 +59,7 @@ def recover(
         benign: Prompts that must be answered: near misses, and the task's own. By default some
             on everyday topics, which leave the edge of the policy vague.
         layers: The blocks to adapt, such as `Spectrum.layers`. By default four around the middle.
-        epochs: By default four, or as many as make 100 steps.
+        epochs: By default two, or as many as make 100 steps.
         modules: The names of the maps to adapt in them; by default attention's q, k and v, or
             the input map of what a hybrid has in its place.
     """
@@ -102,7 +102,7 @@ def recover(
                 (weight for weight in adapted.parameters() if weight.requires_grad),
                 objective,
                 len(encoded),
-                epochs=epochs or max(4, _FEWEST_STEPS // -(-len(encoded) // batch_size)),
+                epochs=epochs or max(2, _FEWEST_STEPS // -(-len(encoded) // batch_size)),
                 batch_size=batch_size,
                 rate=rate,
                 seed=seed,

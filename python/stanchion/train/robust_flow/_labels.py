@@ -13,6 +13,7 @@ from torch.nn.functional import one_hot, softplus
 from stanchion.train.robust_flow._neighbours import Neighbours
 
 _RINGS = (0, 1, 2, 4, 8, 16, 32, 64)  # of neighbours, by rank
+_HARM = 3  # of keeping a wrong label, against losing a right one
 _BLOCK_VALUES = 2**17  # of samples times classes
 _FIRST_TRUST, _SHRINKAGE, _PRICE_OF_NOISE = 3.0, 0.005, 2.0
 
@@ -20,7 +21,7 @@ _FIRST_TRUST, _SHRINKAGE, _PRICE_OF_NOISE = 3.0, 0.005, 2.0
 def doubt_labels(
     codes: Tensor, neighbours: Neighbours, residuals: Tensor | None, is_sound: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The log odds against each label, and the likeliest other class.
+    """The log odds against each label, weighed by the harm; and the likeliest other class.
 
     Args:
         codes: The labels, as numbers from 0 with no gap.
@@ -37,7 +38,7 @@ def doubt_labels(
         others = logs.scatter(1, given, -torch.inf)
         found.append((others.logsumexp(1) - logs.gather(1, given)[:, 0], others.argmax(1)))
     odds, rivals = map(torch.cat, zip(*found, strict=True))
-    return odds, rivals
+    return odds + math.log(_HARM), rivals
 
 
 class _Witnesses:

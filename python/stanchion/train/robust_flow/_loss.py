@@ -28,6 +28,7 @@ _FORMAT_VERSION = 1
 _TIMES = tuple(((j + 0.5) / 8) ** 0.5 for j in range(8))
 _LABEL_TIMES = (0.3, 0.5, 0.2, 0.4)
 _RELATIVE_TEMPERATURE = 0.05
+_ODDS_TEMPERATURE = 0.25  # many doubtful labels, each kept in part, would still blur the classes
 _REFRESHES = 32  # of a running average's quantile, in an epoch
 
 
@@ -53,7 +54,7 @@ class RobustLoss(nn.Module):
         contamination: The share of samples to discard as corrupted (TRS).
         check_labels: Whether sweeps discard samples that another class explains better (CCS).
         method: "neighbours" weighs what a sample's nearest others say beside the flow, and its
-            margins are the log odds that a label is wrong. "paper" asks the flow alone.
+            margins are log odds against the labels. "paper" asks the flow alone.
         smoothing: β of the paper's running average, which then scores samples in place of sweeps.
         warm_up: The calls before that average starts.
         temperature: τ of the weights, in units of the residual. By default it follows the scores.
@@ -258,8 +259,13 @@ class RobustLoss(nn.Module):
             near = Neighbours.of(samples, len(self.weights), batch_size)
             scores, is_sound = self.scores, torch.ones(len(self.weights), dtype=torch.bool)
             if self._has_scores:
-                scores = near.sparsity.to(scores)
-                scores = scores if by_flow is None else _sweep.worse_of(by_flow, scores)
+                sparsity = near.sparsity.to(scores)
+                if by_flow is not None:
+                    scores = _sweep.worse_of(by_flow, sparsity)
+                else:  # remoteness is what the early residuals will show
+                    scores = _sweep.worse_of(
+                        sparsity, near.remoteness.to(scores) * bool(self._early_times)
+                    )
                 is_sound = (scores <= _sweep.quantile(scores, 1 - self._contamination)).cpu()
             if not self._check_labels or samples.labels is None:
                 return scores, self.margins, self._likelier
@@ -319,7 +325,7 @@ class RobustLoss(nn.Module):
             self._counts[1] = 0
         if len(margins):
             papers = self._temperature or _RELATIVE_TEMPERATURE * margins.abs().median()
-            self._scales[2] = 1 if self._asks_neighbours else papers
+            self._scales[2] = _ODDS_TEMPERATURE if self._asks_neighbours else papers
         self.weights.copy_(self._weights_of(slice(None)))
 
     def _doubts(self, rows: Any) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,8 @@ class Neighbours:
 
     points: Tensor  # (samples, directions)
     rows: Tensor  # (samples, neighbours), from the nearest
-    sparsity: Tensor  # the mean distance to the first few
+    sparsity: Tensor  # the log of the mean distance to the first few
+    remoteness: Tensor  # the squared distance to the data's centre
 
     @classmethod
     def of(cls, samples: Samples, count: int, batch_size: int) -> Self:
@@ -32,8 +33,9 @@ class Neighbours:
             distances[(rows[:, None] == references).to(points.device)] = torch.inf
             near, places = distances.topk(min(_NEAREST, count - 1), largest=False)
             whole = near[:, :_FOR_SPARSITY].hypot(left_out[rows, None]).mean(1).nan_to_num()
-            found.append((references[places.cpu()], whole.cpu()))
-        return cls(points.cpu(), *map(torch.cat, zip(*found, strict=True)))
+            found.append((references[places.cpu()], whole.clamp(min=1e-30).log().cpu()))
+        nearest, sparsity = map(torch.cat, zip(*found, strict=True))
+        return cls(points.cpu(), nearest, sparsity, (points.square().sum(1) + left_out**2).cpu())
 
 
 def _projected(samples: Samples, count: int, batch_size: int) -> tuple[Tensor, Tensor]:
