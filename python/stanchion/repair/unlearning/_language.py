@@ -23,7 +23,8 @@ from stanchion.repair.unlearning._texts import Item, Row, Texts
 
 # In nats for a telling word. The second is one chance in twenty.
 _USUAL_SURPRISE, _LEAST_SURPRISE = 6.0, 3.0
-_PUSH_PER_GROWTH, _WEIGHT_OF_ODDS = 10.0, 0.05
+_PUSH_PER_GROWTH, _NATS_PER_GROWTH, _WEIGHT_OF_ODDS = 10.0, 10.0, 0.05
+_GENTLE_PASSES = 4  # over the rows, in which the optimiser alone does the forgetting
 
 
 def unlearn_language_model(
@@ -52,7 +53,7 @@ def unlearn_language_model(
             is enough; without them it is 6 nats, and never under 3.
         optimizer: By default AdamW at 1e-5, on the parameters that require gradients. So a peft
             model changes only its adapter.
-        growth: How hard a step pushes. At 0.1, as hard as it holds on to the retain rows.
+        growth: How hard a step pushes. Raise it if `max_steps` are not enough.
 
     Raises:
         RuntimeError: If `max_steps` are not enough.
@@ -104,9 +105,9 @@ class Run:
                         f"after {most} steps the model still knows {rows[0].answer[:60]!r}; "
                         "raise growth or max_steps. The model is as it was"
                     )
-                steps.append(
-                    self._step(unlearner, rows, [self.kept[k].example for k in next(kept)])
-                )
+                is_gentle = len(steps) < _GENTLE_PASSES * -(-len(self.gone) // size)
+                retained = [self.kept[k].example for k in next(kept)]
+                steps.append(self._step(unlearner, rows, retained, is_gentle))
                 self.on_step()
         return History(steps, min(self._levels(self.gone)), self.stop)
 
@@ -137,7 +138,10 @@ class Run:
                     yield batch
                 waiting += batch
 
-    def _step(self, unlearner: Unlearner, rows: list[Row], kept: list[Example]) -> Step:
+    def _step(
+        self, unlearner: Unlearner, rows: list[Row], kept: list[Example], is_gentle: bool
+    ) -> Step:
+        """An optimiser's rate may be far too low, and so later steps set their own length."""
         seen = []
 
         def against() -> Tensor:
@@ -147,9 +151,11 @@ class Run:
                 seen.append(words.detach())
                 known = words[words <= max(self.stop, float(words.detach().min()))]
                 odds = known + (-(-known).expm1()).clamp(min=1e-6).log()
-                terms.append(tokens.clamp(max=self.stop).mean() + _WEIGHT_OF_ODDS * odds.mean())
-            return torch.stack(terms).mean()
+                whole = tokens.clamp(max=self.stop).mean() + _WEIGHT_OF_ODDS * odds.mean()
+                terms.append(whole if is_gentle else odds.mean())
+            loss = torch.stack(terms).mean()
+            return loss - loss.detach() + _NATS_PER_GROWTH
 
-        push = _PUSH_PER_GROWTH * (unlearner._growth or 0)
+        push = _PUSH_PER_GROWTH * (unlearner._growth or 0) if is_gentle else None
         step = unlearner._step(against, lambda: self.texts.dialogues.losses(kept).mean(), push)
         return replace(step, forget_loss=float(torch.cat(seen).mean()))
