@@ -144,8 +144,7 @@ class Proxy:
         )
         async with (
             aiohttp.ClientSession(
-                # A kept connection may close just as it is reused, and no POST can be sent twice.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+                connector=self._connector(),
                 timeout=aiohttp.ClientTimeout(connect=min(10, self.limits.timeout)),
                 cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
             ) as self.session,
@@ -159,6 +158,13 @@ class Proxy:
                 )
             finally:
                 await runner.cleanup()
+
+    def _connector(self) -> aiohttp.TCPConnector:
+        """A kept connection may close just as it is reused, as llama.cpp's do after a stream, and
+        no POST can be sent twice. So one is kept only where it spares a TLS handshake."""
+        if self.upstream.startswith("https:"):
+            return aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        return aiohttp.TCPConnector(limit=0, force_close=True)
 
     async def _health(self, _: web.Request) -> web.Response:
         status, word = (503, "draining") if self._is_draining else (200, "ok")

@@ -310,6 +310,15 @@ def test_every_route_of_a_real_engine_works(llama_server, start, is_stream):
         assert (ours.status_code, ours.content) == (theirs.status_code, theirs.content)
 
 
+def test_queued_streams_follow_each_other_on_a_real_engine(llama_server, start):
+    gateway, body = start(llama_server), {"prompt": "One,", "max_tokens": 1, "stream": True}
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(
+            lambda _: requests.post(f"{gateway.url}/completions", json=body, timeout=60), range(80)
+        )
+        assert {reply.status_code for reply in replies} == {200}
+
+
 def test_a_replay_measures_a_real_engine(llama_server, write_rows, stanchion):
     prompts = write_rows([{"prompt": f"Name {k} rivers."} for k in range(12)])
     found = replay(prompts, llama_server, seeds=2, max_tokens=6)
