@@ -12,14 +12,6 @@ constexpr int kSide = kVectorRegisters == 32 ? 4 : 3;  // rows; their pairs fill
 // Outside these bounds, a sum of floats may have lost terms to underflow, or have overflowed.
 constexpr double kLeastSum = 1e-25, kGreatestSum = 1e38;
 
-template <class Sum, class T>
-inline Vec<Sum> load_as(const T* from) {
-  typedef T Narrow __attribute__((vector_size(kLanes<Sum> * sizeof(T))));
-  Narrow value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return __builtin_convertvector(value, Vec<Sum>);
-}
-
 // On the diagonal, `left` and `right` are the same rows, and only the pairs i < j are summed.
 template <class Sum, int Side, bool IsDiagonal, class T>
 void sum_squares(const T* const* left, const T* const* right, std::size_t length, double* sums) {

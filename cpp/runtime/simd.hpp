@@ -38,9 +38,19 @@ inline Vec<T> load(const T* from) {
   return value;
 }
 
+template <class Wide, class T>
+inline Vec<Wide> load_as(const T* from) {
+  typedef T Narrow __attribute__((vector_size(kLanes<Wide> * sizeof(T))));
+  Narrow value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return __builtin_convertvector(value, Vec<Wide>);
+}
+
 template <class T>
 inline void store(T* to, Vec<T> value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  // Not memcpy, after which the compiler would read everything else again.
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(1)));
+  *reinterpret_cast<Unaligned*>(to) = value;
 }
 
 template <class T>
@@ -58,12 +68,12 @@ inline Vec<T> lane_numbers() {
 
 // For scalars and, lane by lane, for vectors.
 template <class V>
-inline V min(V a, V b) {
+constexpr V min(V a, V b) {
   return a < b ? a : b;
 }
 
 template <class V>
-inline V max(V a, V b) {
+constexpr V max(V a, V b) {
   return a > b ? a : b;
 }
 

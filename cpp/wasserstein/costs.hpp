@@ -1,7 +1,7 @@
 // Squared distances between all points of two clouds.
 //
-// They are sums of squared differences. Expanding them into norms and a dot product would halve
-// the arithmetic, but would cancel for near-duplicates and under a common offset.
+// They are sums of squared differences. Norms and a dot product would cancel for near-duplicates,
+// and so serve only for the bounds of sketch.hpp.
 #pragma once
 
 #include "runtime/checkpoint.hpp"
@@ -12,6 +12,9 @@ namespace stanchion::STANCHION_ISA {
 // One accumulator per entry of a tile takes half of the vector registers.
 constexpr int kTileRows = kVectorRegisters / 8;
 constexpr int kTileColumns = 4;
+// Coordinates that are summed in their own type. Spans are added up in float64.
+template <class T>
+constexpr std::int64_t kSpanOf = 4096 / sizeof(T);
 
 template <class T>
 struct Points {
@@ -69,6 +72,27 @@ inline void add_tile(Points<T> x, Points<T> y, int row, int column, std::int64_t
   }
 }
 
+// One entry, as `add_tile` sums it.
+template <class T>
+inline double squared_distance(const T* x, const T* y, std::int64_t width) {
+  constexpr int kStep = 4 * kLanes<T>;
+  double total = 0;
+  std::int64_t at = 0;
+  while (at + kStep <= width) {
+    Vec<T> sums[4] = {};
+    for (const std::int64_t end = min(at + kSpanOf<T>, width); at + kStep <= end; at += kStep) {
+      for (int k = 0; k < 4; ++k) {
+        const Vec<T> difference = load(x + at + k * kLanes<T>) - load(y + at + k * kLanes<T>);
+        sums[k] += difference * difference;
+      }
+    }
+    total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  T rest = 0;
+  for (; at < width; ++at) rest += (x[at] - y[at]) * (x[at] - y[at]);
+  return total + rest;
+}
+
 // In float64, on coordinates multiplied by `scale`.
 template <class T>
 inline double squared_distance(const T* x, const T* y, std::int64_t width, double scale) {
@@ -104,13 +128,11 @@ inline void fill_in_double(Points<T> x, Points<T> y, double scale, CostMatrix co
 template <class T>
 inline void fill_by_tiles(Points<T> x, Points<T> y, CostMatrix costs) {
   if (x.width < kLanes<T>) return fill_in_double(x, y, 1.0, costs);
-  // A panel of y stays in the L2 cache while x passes by. Short spans also bound the rounding
-  // error, since spans are added up in float64.
-  constexpr std::int64_t kSpan = 4096 / sizeof(T);
+  // A panel of y stays in the L2 cache while x passes by.
   constexpr int kPanel = 64;
   __builtin_memset(costs.data, 0, (costs.end() - costs.data) * sizeof(double));
-  for (std::int64_t begin = 0; begin < x.width; begin += kSpan) {
-    const std::int64_t end = min(begin + kSpan, x.width);
+  for (std::int64_t begin = 0; begin < x.width; begin += kSpanOf<T>) {
+    const std::int64_t end = min(begin + kSpanOf<T>, x.width);
     for (int panel = 0; panel < y.size; panel += kPanel) {
       if (begin > 0 || panel > 0) checkpoint();
       for (int row = 0; row < x.size; row += kTileRows) {

@@ -14,6 +14,7 @@ struct Cloud {
   int size;
   std::int64_t width;
   bool is_double;
+  std::byte* sketch = nullptr;  // around the same centre as those of the clouds that it meets
 };
 
 // `mass`, of a total of 1, goes from a point of the first cloud to a point of the second.
@@ -25,6 +26,13 @@ struct Move {
 template <Isa>
 struct Pair {
   static bool is_finite(const Cloud& cloud);
+
+  // A cloud's sketch speeds up all its pairs. Zero bytes mean that it would not.
+  static std::size_t sketch_bytes(const Cloud& cloud);
+  // Writes a point of the clouds' type that lies among them.
+  static void find_centre(const Cloud* clouds, std::size_t count, std::byte* centre);
+  // Fills `cloud.sketch`, or sets it to null.
+  static void sketch(Cloud& cloud, const std::byte* centre);
 
   static std::size_t scratch_bytes(const Cloud& a, const Cloud& b);
 

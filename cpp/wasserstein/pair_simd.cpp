@@ -2,6 +2,7 @@
 #include "wasserstein/costs.hpp"
 #include "wasserstein/pair.hpp"
 #include "wasserstein/simplex.hpp"
+#include "wasserstein/sketch.hpp"
 
 namespace stanchion::STANCHION_ISA {
 namespace {
@@ -102,14 +103,9 @@ double solve_carefully(Points<T> x, Points<T> y, int p, Simplex& solver) {
   return root(total / solver.total_units(), p) / scale;
 }
 
-// From the solver's costs as they are, or NaN if they cannot show the distance accurately.
+// Of the solver's plan, or NaN if its costs cannot show the distance accurately.
 template <class T>
-double solve_plainly(double largest, int p, Simplex& solver) {
-  const bool overflowed = !((p == 1 ? largest * largest : largest) < kLargestSquare);
-  const double spacing = solver.snap_costs(overflowed ? 0 : largest);
-  solver.start_greedily();
-  if (overflowed) return __builtin_nan("");
-  solver.optimise();
+double planned_distance(double spacing, int p, const Simplex& solver) {
   double cost = 0;
   solver.for_each_edge(
       [&](int row, int column, double units) { cost += units * solver.costs[row][column]; });
@@ -120,11 +116,59 @@ double solve_plainly(double largest, int p, Simplex& solver) {
   return is_accurate ? distance : __builtin_nan("");
 }
 
+// From the solver's costs as they are, or NaN.
 template <class T>
-double solve(Points<T> x, Points<T> y, int p, Simplex& solver) {
-  fill_by_tiles(x, y, solver.costs);
-  const double distance = solve_plainly<T>(raise_to_power(solver.costs, p), p, solver);
+double solve_plainly(double largest, int p, Simplex& solver) {
+  const bool overflowed = !((p == 1 ? largest * largest : largest) < kLargestSquare);
+  const double spacing = solver.snap_costs(overflowed ? 0 : largest);
+  solver.start();
+  if (overflowed) return __builtin_nan("");
+  solver.optimise();
+  return planned_distance<T>(spacing, p, solver);
+}
+
+Sketch sketch_of(const Cloud& cloud) {
+  Arena arena{cloud.sketch};
+  return Sketch(cloud.size, cloud.width, arena);
+}
+
+// A plan that is optimal for lower bounds, and whose own edges are exact, is optimal.
+template <class T>
+double solve(const Cloud& a, const Cloud& b, int p, Simplex& solver) {
+  const Points<T> x = points_of<T>(a), y = points_of<T>(b);
+  double distance = 0;
+  bool is_solved = false;
+  if (a.sketch && b.sketch) {
+    sketch_of(a).fill_bounds(sketch_of(b), solver.costs);
+    const double spacing = solver.snap_costs(1.1 * raise_to_power(solver.costs, p));
+    solver.start();
+    const auto price = [&](int row, int column) {
+      const double square = squared_distance(x[row], y[column], x.width);
+      return p == 1 ? __builtin_sqrt(square) : square;
+    };
+    // Beyond this many, the bounds are too loose, and all prices by tiles are cheaper.
+    is_solved = solver.optimise_lazily(price, solver.total_units() / 8);
+    distance = planned_distance<T>(spacing, p, solver);
+  }
+  if (!is_solved) {
+    fill_by_tiles(x, y, solver.costs);
+    distance = solve_plainly<T>(raise_to_power(solver.costs, p), p, solver);
+  }
   return __builtin_isnan(distance) ? solve_carefully(x, y, p, solver) : distance;
+}
+
+template <class T>
+void mean_of_some(const Cloud* clouds, std::size_t count, T* centre) {
+  const std::int64_t width = clouds[0].width;
+  T taken = 0;
+  for (std::int64_t k = 0; k < width; ++k) centre[k] = 0;
+  for (const Cloud* cloud = clouds; cloud < clouds + count; ++cloud) {
+    // Not the first points, to which language models give huge norms.
+    for (int point = cloud->size - 1; point >= 0; point -= 1 + cloud->size / 4) {
+      const T *from = points_of<T>(*cloud)[point], share = 1 / ++taken;
+      for (std::int64_t k = 0; k < width; ++k) centre[k] += (from[k] - centre[k]) * share;
+    }
+  }
 }
 
 // The larger cloud gives the columns, along which the solver is vectorised.
@@ -146,6 +190,29 @@ bool Pair<kIsa>::is_finite(const Cloud& cloud) {
 }
 
 template <>
+std::size_t Pair<kIsa>::sketch_bytes(const Cloud& cloud) {
+  Arena counter;
+  if (Sketch::pays(cloud.size, cloud.width)) Sketch(cloud.size, cloud.width, counter);
+  return counter.used;
+}
+
+template <>
+void Pair<kIsa>::find_centre(const Cloud* clouds, std::size_t count, std::byte* centre) {
+  if (clouds[0].is_double) return mean_of_some(clouds, count, reinterpret_cast<double*>(centre));
+  mean_of_some(clouds, count, reinterpret_cast<float*>(centre));
+}
+
+template <>
+void Pair<kIsa>::sketch(Cloud& cloud, const std::byte* centre) {
+  const auto draw = [&]<class T>(Points<T> points) {
+    return sketch_of(cloud).draw(points, reinterpret_cast<const T*>(centre));
+  };
+  if (!(cloud.is_double ? draw(points_of<double>(cloud)) : draw(points_of<float>(cloud)))) {
+    cloud.sketch = nullptr;
+  }
+}
+
+template <>
 std::size_t Pair<kIsa>::scratch_bytes(const Cloud& a, const Cloud& b) {
   Arena counter;
   solver_for(a, b, counter);
@@ -158,8 +225,7 @@ double Pair<kIsa>::distance(const Cloud& a, const Cloud& b, int p, std::byte* sc
   Simplex solver = solver_for(a, b, arena);
   const bool swapped = a.size > b.size;
   const Cloud &x = swapped ? b : a, &y = swapped ? a : b;
-  const double distance = a.is_double ? solve(points_of<double>(x), points_of<double>(y), p, solver)
-                                      : solve(points_of<float>(x), points_of<float>(y), p, solver);
+  const double distance = (a.is_double ? solve<double> : solve<float>)(x, y, p, solver);
   if (plan != nullptr) {
     solver.for_each_edge([&](int row, int column, double units) {
       *plan++ = {swapped ? column : row, swapped ? row : column, units / solver.total_units()};

@@ -6,7 +6,9 @@
 #pragma once
 
 #include "runtime/checkpoint.hpp"
+#include "wasserstein/coarse.hpp"
 #include "wasserstein/costs.hpp"
+#include "wasserstein/prices.hpp"
 #include "wasserstein/tree.hpp"
 
 namespace stanchion::STANCHION_ISA {
@@ -18,6 +20,8 @@ class Simplex {
   Simplex(int rows, int columns, Arena& arena)
       : costs(allocate_costs(rows, columns, arena)),
         tree_(costs.stride + rows, arena),
+        coarse_(rows, columns, arena),
+        prices_(rows, columns, arena),
         nodes_(rows + columns),
         unit_(2 * rows + 1) {}
 
@@ -33,65 +37,36 @@ class Simplex {
     int exponent;
     __builtin_frexp(ceiling * (2 * nodes_ + 2), &exponent);
     const double lift = __builtin_ldexp(0.75, exponent);
-    for (double* at = costs.data; at < costs.end(); at += kLanes<double>) {
+    for (double *at = costs.data, *end = costs.end(); at < end; at += kLanes<double>) {
       store(at, (min(load(at), broadcast(ceiling)) + lift) - lift);
     }
+    ceiling_ = ceiling, lift_ = lift;
     return __builtin_ldexp(1.0, exponent - 53);
   }
 
-  // A first plan: each row in turn fills the cheapest columns that have room. Columns are compared
-  // after subtracting their mean cost, or every row would go for the same central points.
-  void start_greedily() {
-    double* offset = tree_.potential;
-    for (int column = 0; column < costs.stride; column += kLanes<double>) {
-      Vec<double> sums{};
-      for (int row = 0; row < costs.rows; ++row) sums += load(costs[row] + column);
-      store(offset + column, sums / static_cast<double>(costs.rows));
-    }
+  // A first plan for the snapped costs, which is often optimal already.
+  void start() {
+    start_greedily();
+    coarse_.improve(costs, ceiling_, tree_);
+    tree_.reverse_order(nodes_);
     close_padding();
-
-    // The perturbation: each row holds 1 more, and the last column takes all of that.
-    std::int64_t* left = tree_.flow;
-    for (int column = 0; column < costs.columns; ++column) left[column] = costs.rows * unit_;
-    left[costs.columns - 1] += costs.rows;
-
-    // Every shipment uses up its row or its column, which becomes a child of the other.
-    int used_up = 0;
-    for (int row = 0; row < costs.rows; ++row) {
-      const int node = costs.stride + row;
-      left[node] = costs.columns * unit_ + 1;
-      while (true) {
-        const int column = cheapest_column(row);
-        const bool row_ends = left[node] <= left[column];
-        const int child = row_ends ? node : column, parent = row_ends ? column : node;
-        left[parent] -= left[child];
-        tree_.parent[child] = parent;
-        tree_.order[used_up++] = child;
-        tree_.order[used_up] = parent;
-        if (row_ends) break;
-        offset[column] = -kInfinity;
-      }
-    }
-    tree_.index(nodes_);
   }
 
   // Improves the current plan until it is optimal for the current, snapped costs.
   void optimise() {
-    set_potentials();
-    // Rows searched per pivot. Of 4, 8, 16 and 32, these were fastest from 8 to 512 points.
-    const int block = min(costs.rows, costs.stride <= 256 ? 8 : 4);
-    int row = 0;
-    for (int clean_rows = 0, blocks = 1; clean_rows < costs.rows; ++blocks) {
-      if (blocks % 1024 == 0) checkpoint();
-      const Candidate best = most_negative(row, block);
-      row = row + block < costs.rows ? row + block : row + block - costs.rows;
-      if (best.reduced_cost < 0) {
-        tree_.pivot(costs.stride + best.row, cheapest_column(best.row), best.reduced_cost);
-        clean_rows = 0;
-      } else {
-        clean_rows += block;
-      }
-    }
+    improve([](int, int) { return true; });
+  }
+
+  // The same if the costs are lower bounds, of which only those that enter the tree are replaced by
+  // their `price`. It gives up after `budget` prices beyond the first tree's, or above the ceiling.
+  template <class Price>
+  bool optimise_lazily(Price price, std::int64_t budget) {
+    budget += nodes_;
+    return improve([&](int row, int column) {
+      const double cost = price(row, column);
+      costs[row][column] = (cost + lift_) - lift_;
+      return cost <= ceiling_ && --budget >= 0;
+    });
   }
 
   // Replaces the costs by their reduced costs, no larger than `limit`. Optimal plans stay optimal.
@@ -116,15 +91,80 @@ class Simplex {
   }
 
  private:
+  static constexpr double kFull = -1e308;
+  static constexpr std::int64_t kColumnMask = (1 << 29) - 1;
+
   struct Candidate {
     int row;
     double reduced_cost;
   };
 
   static CostMatrix allocate_costs(int rows, int columns, Arena& arena) {
-    const int multiple = max(kTileColumns, kLanes<double>);
-    const int stride = (columns + multiple - 1) / multiple * multiple;
+    const int stride = round_up(columns, max(kTileColumns, kLanes<double>));
     return {arena.take<double>(static_cast<std::size_t>(rows) * stride), rows, columns, stride};
+  }
+
+  // A first plan: each row in turn fills the columns with room that are cheapest beside their
+  // price.
+  void start_greedily() {
+    double* prices = tree_.potential;
+    prices_.guess(costs, ceiling_, prices);
+    for (int column = costs.columns; column < costs.stride; ++column) prices[column] = kFull;
+
+    // The perturbation: each row holds 1 more, and the last column takes all of that.
+    std::int64_t* left = tree_.flow;
+    for (int column = 0; column < costs.columns; ++column) left[column] = costs.rows * unit_;
+    left[costs.columns - 1] += costs.rows;
+
+    // Every shipment uses up its row or its column, which becomes a child of the other.
+    for (int row = 0; row < costs.rows; ++row) left[costs.stride + row] = costs.columns * unit_ + 1;
+    for (int row = 0, used_up = 0; used_up + 1 < nodes_; ++used_up) {
+      const int node = costs.stride + row, column = nearly_cheapest_column(row);
+      const int row_ends = left[node] <= left[column];
+      const int child = column + (node - column) * row_ends, parent = node + column - child;
+      left[parent] -= left[child];
+      tree_.parent[child] = parent;
+      tree_.order[used_up] = child;
+      tree_.order[used_up + 1] = parent;
+      prices[child] = kFull;
+      row += row_ends;
+    }
+  }
+
+  // The column's number replaces the last bits of its cost, so that one minimum finds it.
+  int nearly_cheapest_column(int row) const {
+    using Bits = Vec<std::int64_t>;
+    Vec<double> least = broadcast(kInfinity);
+    Bits columns = lane_numbers<std::int64_t>();
+    for (int at = 0; at < costs.stride; at += kLanes<double>, columns += kLanes<double>) {
+      const Vec<double> value = load(costs[row] + at) - load(tree_.potential + at);
+      least = min(least, (Vec<double>)(((Bits)value & ~kColumnMask) | columns));
+    }
+    return __builtin_bit_cast(std::int64_t, min_lane(least)) & kColumnMask;
+  }
+
+  template <class Settle>
+  bool improve(Settle settle) {
+    if (!set_potentials(settle)) return false;
+    // Rows searched per pivot. Of 4, 8, 16 and 32, these were fastest from 8 to 512 points.
+    const int block = min(costs.rows, costs.stride <= 256 ? 8 : 4);
+    int row = 0;
+    for (int clean_rows = 0, blocks = 1; clean_rows < costs.rows; ++blocks) {
+      if (blocks % 1024 == 0) checkpoint();
+      const Candidate best = most_negative(row, block);
+      row = row + block < costs.rows ? row + block : row + block - costs.rows;
+      if (best.reduced_cost < 0) {
+        const int column = cheapest_column(best.row), node = costs.stride + best.row;
+        if (!settle(best.row, column)) return false;
+        const double gain =
+            costs[best.row][column] + tree_.potential[node] - tree_.potential[column];
+        if (gain < 0) tree_.pivot(node, column, gain);
+        clean_rows = 0;
+      } else {
+        clean_rows += block;
+      }
+    }
+    return true;
   }
 
   void close_padding() {
@@ -133,14 +173,19 @@ class Simplex {
     }
   }
 
-  void set_potentials() {
+  template <class Settle>
+  bool set_potentials(Settle settle) {
     double* potential = tree_.potential;
     potential[tree_.order[0]] = 0;
+    bool is_settled = true;
     for (int k = 1; k < nodes_; ++k) {
       const int node = tree_.order[k], parent = tree_.parent[node];
-      const double cost = costs[max(node, parent) - costs.stride][min(node, parent)];
-      potential[node] = potential[parent] + (node < parent ? cost : -cost);
+      const int row = max(node, parent) - costs.stride, column = min(node, parent);
+      is_settled &= settle(row, column);
+      potential[node] =
+          potential[parent] + __builtin_copysign(1.0, parent - node) * costs[row][column];
     }
+    return is_settled;
   }
 
   // The least of `values`, and the least label among the lanes that hold it.
@@ -190,6 +235,9 @@ class Simplex {
   }
 
   Tree tree_;
+  CoarseSimplex coarse_;
+  Prices prices_;
+  double ceiling_ = 0, lift_ = 0;
   const int nodes_;
   const std::int64_t unit_;  // one unit of mass, in perturbed flow
 };

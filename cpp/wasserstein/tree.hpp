@@ -4,23 +4,9 @@
 // comparison, and moving a subtree is a copy, with no linked list to follow.
 #pragma once
 
-#include "runtime/simd.hpp"
+#include "wasserstein/arena.hpp"
 
 namespace stanchion::STANCHION_ISA {
-
-// Hands out aligned arrays from scratch memory, each with room for one vector past its end.
-// Without memory it only counts the bytes.
-struct Arena {
-  std::byte* memory = nullptr;
-  std::size_t used = 0;
-
-  template <class T>
-  T* take(std::size_t count) {
-    T* array = memory == nullptr ? nullptr : reinterpret_cast<T*>(memory + used);
-    used += (count * sizeof(T) + 127) / 64 * 64;
-    return array;
-  }
-};
 
 class Tree {
  public:
@@ -36,28 +22,21 @@ class Tree {
         paths_{arena.take<int>(slots), arena.take<int>(slots)} {}
 
   int* const parent;
-  int* const order;          // nodes in preorder
+  int* const order;          // parents first; in preorder after a pivot
   std::int64_t* const flow;  // on the edge from a node to its parent
   double* const potential;
 
-  // Takes `parent` as set, and `order` as listing each node before its parent, the root last.
-  void index(int nodes) {
-    for (int slot = 0; slot < slots_ + kLanes<int>; ++slot) position_[slot] = -1;
-    for (int k = 0; k < nodes; ++k) size_[order[k]] = 1;
-    for (int k = 0; k + 1 < nodes; ++k) size_[parent[order[k]]] += size_[order[k]];
-    int* next_free = paths_[0];
-    for (int k = nodes - 1; k >= 0; --k) {
-      const int node = order[k];
-      position_[node] = k == nodes - 1 ? 0 : next_free[parent[node]];
-      if (k < nodes - 1) next_free[parent[node]] += size_[node];
-      next_free[node] = position_[node] + 1;
-      moved_[position_[node]] = node;
-    }
+  // Takes `parent` as set, and `order` as listing each node before its parent. From here on, each
+  // comes after its parent.
+  void reverse_order(int nodes) {
+    for (int k = 0; k < nodes; ++k) moved_[k] = order[nodes - 1 - k];
     copy(moved_, nodes, order);
+    unindexed_ = nodes;
   }
 
   // Sends as much as possible around the cycle that the edge closes, and drops the emptied edge.
   void pivot(int row_node, int column_node, double reduced_cost) {
+    if (unindexed_ > 0) index();
     const Path from_row = climb(row_node, column_node, paths_[0]);
     const Path from_column = climb(column_node, row_node, paths_[1]);
     const std::int64_t amount = min(from_row.least_flow, from_column.least_flow);
@@ -87,6 +66,23 @@ class Tree {
       store(to + k, load(from + k));
     } while ((k += kLanes<int>) < count);
     return to + count;
+  }
+
+  // Puts `order` into preorder. Many trees are optimal as they come, and never need it.
+  void index() {
+    for (int slot = 0; slot < slots_ + kLanes<int>; ++slot) position_[slot] = -1;
+    for (int k = 0; k < unindexed_; ++k) size_[order[k]] = 1;
+    for (int k = unindexed_ - 1; k > 0; --k) size_[parent[order[k]]] += size_[order[k]];
+    int* next_free = paths_[0];
+    for (int k = 0; k < unindexed_; ++k) {
+      const int node = order[k];
+      position_[node] = k == 0 ? 0 : next_free[parent[node]];
+      if (k > 0) next_free[parent[node]] += size_[node];
+      next_free[node] = position_[node] + 1;
+      moved_[position_[node]] = node;
+    }
+    copy(moved_, unindexed_, order);
+    unindexed_ = 0;
   }
 
   Path climb(int node, int other, int* nodes) const {
@@ -166,6 +162,7 @@ class Tree {
   int* const size_;      // of a node's subtree
   int* const moved_;
   int* const paths_[2];
+  int unindexed_ = 0;
 };
 
 }  // namespace stanchion::STANCHION_ISA

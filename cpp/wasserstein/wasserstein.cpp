@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "runtime/checkpoint.hpp"
 #include "runtime/scratch.hpp"
 #include "runtime/thread_pool.hpp"
 
@@ -11,6 +13,7 @@ namespace {
 
 // Below this many coordinates, checking them takes less time than waking a thread.
 constexpr std::int64_t kCoordinatesPerThread = 1 << 18;
+constexpr double kWorkToShare = 2e5;
 
 double distance(const Cloud& a, const Cloud& b, int p, Scratch& scratch, Move* plan) {
   return dispatch([&]<Isa isa> {
@@ -22,6 +25,52 @@ double distance(const Cloud& a, const Cloud& b, int p, Scratch& scratch, Move* p
 std::pair<std::size_t, std::size_t> pair_at(std::size_t number) {
   const auto row = static_cast<std::size_t>((1 + std::sqrt(1 + 8.0 * number)) / 2);
   return {row, number - row * (row - 1) / 2};
+}
+
+// Within another job's task, a job of its own would not learn that that one was stopped.
+template <class Task>
+void share_out(std::size_t count, int workers, Task task) {
+  if (workers > 1) return parallel_for(count, workers, task);
+  for (std::size_t index = 0; index < count; ++index) {
+    checkpoint();
+    task(index, 0);
+  }
+}
+
+// About the nanoseconds that a group takes.
+double work_in(const Group& group) {
+  double points = 0;
+  for (const Cloud& cloud : group.clouds) points += cloud.size;
+  return group.clouds.empty() ? 0 : points * points * (3 + group.clouds[0].width / 256.0);
+}
+
+// `scratch` has one for each worker.
+void solve_group(const Group& group, int p, Scratch& sketches, std::span<Scratch> scratch) {
+  std::vector<Cloud> clouds = group.clouds;
+  const std::size_t count = clouds.size();
+  const int workers = static_cast<int>(scratch.size());
+  for (std::size_t k = 0; k < count; ++k) group.distances[k * count + k] = 0;
+  if (count < 2) return;
+  dispatch([&]<Isa isa> {
+    const std::size_t centre_bytes = (clouds[0].width / 8 + 1) * Scratch::kAlignment;
+    std::size_t bytes = centre_bytes;
+    for (const Cloud& cloud : clouds) bytes += Pair<isa>::sketch_bytes(cloud);
+    if (bytes == centre_bytes) return;
+    std::byte *centre = sketches.reserve(bytes), *next = centre + centre_bytes;
+    for (Cloud& cloud : clouds) {
+      if (const auto own = Pair<isa>::sketch_bytes(cloud))
+        cloud.sketch = std::exchange(next, next + own);
+    }
+    Pair<isa>::find_centre(clouds.data(), count, centre);
+    share_out(count, bytes < kCoordinatesPerThread ? 1 : workers, [&](std::size_t k, int) {
+      if (clouds[k].sketch) Pair<isa>::sketch(clouds[k], centre);
+    });
+  });
+  share_out(count * (count - 1) / 2, workers, [&](std::size_t number, int worker) {
+    const auto [i, j] = pair_at(number);
+    group.distances[i * count + j] = group.distances[j * count + i] =
+        distance(clouds[j], clouds[i], p, scratch[worker], nullptr);
+  });
 }
 
 }  // namespace
@@ -45,21 +94,21 @@ std::optional<CloudIndex> find_non_finite(std::span<const Group> groups) {
 }
 
 void fill_distances(std::span<const Group> groups, int p) {
-  std::vector<std::size_t> first_pair{0};
-  for (const Group& group : groups) {
-    const std::size_t count = group.clouds.size();
-    for (std::size_t k = 0; k < count; ++k) group.distances[k * count + k] = 0;
-    first_pair.push_back(first_pair.back() + count * (count - 1) / 2);
-  }
   const int workers = num_threads();
-  std::vector<Scratch> scratch(workers);
-  parallel_for(first_pair.back(), workers, [&](std::size_t number, int worker) {
-    const auto first = std::upper_bound(first_pair.begin(), first_pair.end(), number) - 1;
-    const Group& group = groups[first - first_pair.begin()];
-    const auto [i, j] = pair_at(number - *first);
-    const std::size_t count = group.clouds.size();
-    group.distances[i * count + j] = group.distances[j * count + i] =
-        distance(group.clouds[j], group.clouds[i], p, scratch[worker], nullptr);
+  std::vector<Scratch> scratch(workers), sketches(workers);
+  double total = 0;
+  for (const Group& group : groups) total += work_in(group);
+  // A group stays in one thread's cache, unless the other threads would have to wait for it.
+  std::vector<const Group*> whole;
+  for (const Group& group : groups) {
+    if (workers > 1 && work_in(group) > std::max(total / (3 * workers), kWorkToShare)) {
+      solve_group(group, p, sketches[0], scratch);
+    } else {
+      whole.push_back(&group);
+    }
+  }
+  parallel_for(whole.size(), workers, [&](std::size_t index, int worker) {
+    solve_group(*whole[index], p, sketches[worker], {&scratch[worker], 1});
   });
 }
 

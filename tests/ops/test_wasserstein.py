@@ -251,3 +251,30 @@ def test_bad_options_and_results_out_of_range_raise(backend):
         ops.wasserstein_matrix(clouds, p=3, backend=backend)
     with pytest.raises(ValueError, match="backend must be one of"):
         ops.wasserstein_matrix(clouds, backend="gpu")
+
+
+@both_types
+@both_powers
+@pytest.mark.parametrize("width", [64, 100, 1100])
+@pytest.mark.parametrize("case", HARD_CASES)
+def test_hard_cases_survive_the_rounded_bounds(dtype, p, width, case):
+    rng = np.random.default_rng(12)
+    clouds = HARD_CASES[case](rng.normal(size=(24, width)), rng.normal(size=(36, width)), rng)
+    x, y = (cloud.astype(dtype) for cloud in clouds)
+    expected = close_to(by_assignment(x, y, p), dtype)
+    assert distance(x, y, p=p) == expected
+    far = np.full_like(x, 1e4)  # which draws the centre of the rounding away
+    assert ops.wasserstein_matrix([far, x, y], p=p)[1, 2] == expected
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_costs_closer_than_the_rounding_equal_pot(seed):
+    ot, rng = pytest.importorskip("ot"), np.random.default_rng(seed)
+    words = rng.normal(size=(rng.integers(2, 40), width := rng.integers(60, 200)))
+    words *= rng.lognormal(0, seed % 3, (len(words), 1)) * rng.lognormal(0, seed % 4, width)
+    x, y = (
+        rng.choice(words, n) + rng.normal(size=(n, width)) * 10.0 ** -(seed % 7)
+        for n in rng.integers(8, 340 if seed % 2 else 70, 2)
+    )
+    costs = ((x[:, None] - y) ** 2).sum(-1)
+    assert distance(x, y) == close_to(ot.emd2([], [], costs, numItermax=10**7) ** 0.5)
