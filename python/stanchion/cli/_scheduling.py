@@ -249,7 +249,7 @@ def replay(
         int, Option(help="The most in a run. As many others teach the gateway.")
     ] = 200,
     seeds: Annotated[int, Option(help="Each is a direct run and one through the gateway.")] = 5,
-    max_tokens: Annotated[int, Option(help="For the answer to each prompt.")] = 512,
+    max_tokens: Annotated[int, Option(help="For a prompt whose row has none.")] = 512,
     slots: Annotated[
         int | None, Option(help="Requests that it runs at once. [default: as it says]")
     ] = None,
@@ -286,7 +286,9 @@ def replay(
     console().print(table)
     saved, tail = interval(found.saved, ".1%"), interval(found.p99_ratio, ".2f")
     lines = (
-        f"The gateway saves {saved} of the mean; the forecast is {found.forecast_saved.value:.1%}.",
+        f"The gateway saves {saved} of the mean.",
+        f"The forecast is {found.forecast_saved.value:.1%}, and "
+        f"{found.oracle_saved.value:.1%} if every answer's length were known.",
         f"Its p99 is {tail} times the direct one.",
         f"{found.equal_answers:.1%} of its answers equal the direct ones. Between two direct runs, "
         f"{found.equal_when_direct:.1%} do.",

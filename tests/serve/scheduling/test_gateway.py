@@ -322,7 +322,7 @@ def test_queued_streams_follow_each_other_on_a_real_engine(llama_server, start):
 def test_a_replay_measures_a_real_engine(llama_server, write_rows, stanchion):
     prompts = write_rows([{"prompt": f"Name {k} rivers."} for k in range(12)])
     found = replay(prompts, llama_server, seeds=2, max_tokens=6)
-    assert (found.slots, found.requests, len(found.runs)) == (2, 6, 8)
+    assert (found.slots, found.requests, len(found.runs)) == (2, 6, 10)
     assert found.equal_answers > 0.6
     assert all(0 < run["mean_ttlt"] <= run["p99_ttlt"] for run in found.runs)
     rows = [{"arrival": k, "input_tokens": 5, "output_tokens": 1 + k % 3} for k in range(10)]

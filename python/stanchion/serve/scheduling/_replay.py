@@ -15,7 +15,7 @@ from scipy import optimize
 from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.extras import require_extra
-from stanchion.common.files.fields import key_of, required, text_of
+from stanchion.common.files.fields import Row, count_of, key_of, required, text_of
 from stanchion.common.files.tables import parse_rows, read_table
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, mean_of_runs
@@ -29,7 +29,7 @@ from stanchion.serve.scheduling._trace import TIME_COLUMNS, Trace
 if TYPE_CHECKING:
     from stanchion.serve.scheduling._live import Answer, Body, Client
 
-WAYS = ("direct", "gateway", "direct, forecast", "gateway, forecast")
+WAYS = ("direct", "gateway", "direct, forecast", "gateway, forecast", "lengths known, forecast")
 _ALONE = 4  # requests that are timed on an idle server
 _FILLER = "the of and to in is that for it as with was on be by at this have from or".split()
 
@@ -39,9 +39,10 @@ class Replay:
     """Times are in seconds to the last token.
 
     Attributes:
-        runs: For each seed and each of the four ways, its `mean_ttlt` and `p99_ttlt`.
+        runs: For each seed and each way, its `mean_ttlt` and `p99_ttlt`.
         saved: The share of the direct mean that the gateway saves, over the seeds.
         p99_ratio: The gateway's p99 over the direct one.
+        oracle_saved: The forecast for a gateway that knew every answer's length.
         equal_answers: The share that the gateway's run has as the direct one does.
         equal_when_direct: The same for two direct runs, since batches change a server's rounding.
         capacity: In requests per second, with all slots busy.
@@ -51,6 +52,7 @@ class Replay:
     saved: Estimate
     p99_ratio: Estimate
     forecast_saved: Estimate
+    oracle_saved: Estimate
     equal_answers: float
     equal_when_direct: float
     capacity: float
@@ -80,7 +82,8 @@ def replay(
             and as many later ones are timed. Without times, arrivals are drawn for each seed.
         model: By default the first that the server lists.
         requests: The most that are timed in a run.
-        max_tokens: For each prompt. A trace without prompts is held to its recorded lengths.
+        max_tokens: For a prompt whose row has none. A trace without prompts is held to its
+            recorded lengths.
         slots: That the server runs at once. By default it is asked.
         hardware: For the forecast. By default it is fitted to the first requests' times.
     """
@@ -115,27 +118,35 @@ def replay(
 def _read(path: Path, most: int, max_tokens: int) -> tuple[list["Body"], Floats | None]:
     """As many bodies to teach as to time, and the arrivals of the latter."""
     first, times = next(read_table(path, ["prompt"], *([n] for n in TIME_COLUMNS))).fields, None
-    limit = {"max_tokens": check_integer("max_tokens", max_tokens, 1)}
+    usual_limit = check_integer("max_tokens", max_tokens, 1)
+
+    def limit(row: Row) -> dict[str, Any]:
+        own = count_of(row, "max_tokens")
+        if own is not None and (own < 1 or own % 1):
+            raise ValueError(f"max_tokens must be a whole number above 0, got {own:g}")
+        return {"max_tokens": int(own or usual_limit)}
+
+    def request(row: Row) -> tuple[str, dict[str, Any]]:
+        return required(text_of, row, "prompt"), limit(row)
+
     if any(key_of(first, name) for name in TIME_COLUMNS):
         trace, rng = Trace.read(path), np.random.default_rng(0)
         rows = np.argsort(trace.arrivals, kind="stable")[: 2 * min(most, len(trace) // 2)]
-        times, prompts = (
-            trace.arrivals[rows[len(rows) // 2 :]],
-            trace.prompts or [None] * len(trace),
-        )
-        asked: list[tuple[Any, dict[str, Any]]] = [(prompts[k], limit) for k in rows]
-        if not all(prompts[k] for k in rows):
+        times = trace.arrivals[rows[len(rows) // 2 :]]
+        if trace.prompts and all(trace.prompts[k] for k in rows):
+            places = (f"{path}, {place}" for place, _ in read_table(path, ["prompt"]))
+            limits = dict(zip(places, parse_rows("trace", path, limit, ["prompt"]), strict=True))
+            asked: list[Any] = [(trace.prompts[k], limits[trace._place(k)]) for k in rows]
+        else:
             sizes = zip(trace.input_tokens[rows], trace.output_tokens[rows].tolist(), strict=True)
             asked = [
                 (" ".join(rng.choice(_FILLER, n)), {"max_tokens": m, "ignore_eos": True})
                 for n, m in sizes
             ]
     else:
-        texts = [
-            *parse_rows("trace", path, lambda row: required(text_of, row, "prompt"), ["prompt"])
-        ]
-        rows = np.random.default_rng(0).permutation(len(texts))[: 2 * min(most, len(texts) // 2)]
-        asked = [(texts[k], limit) for k in rows]
+        listed = [*parse_rows("trace", path, request, ["prompt"])]
+        rows = np.random.default_rng(0).permutation(len(listed))[: 2 * min(most, len(listed) // 2)]
+        asked = [listed[k] for k in rows]
     if len(asked) < 4 or (times is not None and not np.ptp(times)):
         raise ValueError(f"{path} must have four requests or more, and not all at one time")
     usual = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
@@ -149,6 +160,7 @@ class _Race:
         self._client, self._slots, self._guard = client, slots, guard
         self._taught, self._timed = bodies[: len(bodies) // 2], bodies[len(bodies) // 2 :]
         self._history, self._is_forced = LengthPredictor(), "ignore_eos" in bodies[0]
+        self._simulated = LengthPredictor()  # which learns cut lengths, as a trace has no limits
 
     async def run(
         self,
@@ -166,6 +178,7 @@ class _Race:
         for body, answer in zip(self._taught, taught, strict=True):
             is_cut = not self._is_forced and answer.output_tokens >= body["max_tokens"]
             self._history.learn(self._features(body), answer.output_tokens, truncated=is_cut)
+            self._simulated.learn(self._features(body), answer.output_tokens)
         next(stages)
         first = await client.in_turn(timed, self._slots)
         capacity = self._slots * count / sum(answer.last_token for answer in first)
@@ -209,12 +222,13 @@ class _Race:
             ]
         next(stages, None)
         means, tails = (
-            np.reshape([r[k] for r in runs], (-1, 4)).T for k in ("mean_ttlt", "p99_ttlt")
+            np.reshape([r[k] for r in runs], (seeds, -1)).T for k in ("mean_ttlt", "p99_ttlt")
         )
-        ratios = 1 - means[1] / means[0], tails[1] / tails[0], 1 - means[3] / means[2]
-        saved, p99_ratio, forecast = map(mean_of_runs, ratios)
+        ratios = 1 - means[1] / means[0], tails[1] / tails[0], *(1 - means[3:] / means[2])
+        saved, p99_ratio, forecast, oracle = map(mean_of_runs, ratios)
         same, usual = np.reshape(equal, (-1, 2)).mean(0).tolist()
-        return Replay(runs, saved, p99_ratio, forecast, same, usual, capacity, self._slots, count)
+        sizes = capacity, self._slots, count
+        return Replay(runs, saved, p99_ratio, forecast, oracle, same, usual, *sizes)
 
     def _features(self, body: "Body") -> Any:
         demand = demand_of(body)
@@ -233,7 +247,8 @@ class _Race:
         """From the lengths of the first run alone."""
         trace = _as_trace(known, arrivals, [*map(self._features, bodies)])
         run = partial(simulate, trace, hardware, eviction="recompute", guard_seconds=self._guard)
-        return [run(policy="fcfs").ttlt, run(predictor=copy.deepcopy(self._history)).ttlt]
+        ours = run(predictor=copy.deepcopy(self._simulated))
+        return [run(policy="fcfs").ttlt, ours.ttlt, run(policy="oracle").ttlt]
 
 
 def _as_trace(answers: Sequence["Answer"], arrivals: Floats, prompts: Any = None) -> Trace:
