@@ -23,6 +23,7 @@ add_library(kernels STATIC
   cpp/edit/plan.cpp
   cpp/edit/solver.cpp
   cpp/procrustes/procrustes.cpp
+  cpp/procrustes/product.cpp
   cpp/runtime/isa.cpp
   cpp/runtime/thread_pool.cpp
   cpp/scheduler/gittins.cpp
@@ -37,6 +38,7 @@ set(SIMD_SOURCES
   cpp/aggregate/distances_simd.cpp
   cpp/edit/tile_simd.cpp
   cpp/procrustes/batch_simd.cpp
+  cpp/procrustes/product_simd.cpp
   cpp/scheduler/sort_simd.cpp
   cpp/wasserstein/pair_simd.cpp)
 

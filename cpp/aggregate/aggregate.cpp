@@ -117,7 +117,9 @@ class Aggregation {
     const int workers = num_threads();
     std::vector<Scratch> scratch(workers);
     parallel_for(pieces_.size() * batches, workers, [&](std::size_t task, int worker) {
-      const std::size_t piece = task / batches, first = task % batches * kGroupsPerTask;
+      // Backwards, since the last columns are still in the cache from their distances.
+      const std::size_t piece = pieces_.size() - 1 - task / batches;
+      const std::size_t first = task % batches * kGroupsPerTask;
       T* memory = reinterpret_cast<T*>(scratch[worker].reserve(2 * largest * kBlock * sizeof(T)));
       const auto [data, stride, length] = pieces_[piece];
       for (std::size_t column = 0; column < length; column += step) {

@@ -7,35 +7,43 @@ namespace {
 
 using aggregate::Columns;
 
-constexpr std::size_t kTile = 1024;                    // columns that are summed in one type
-constexpr int kSide = kVectorRegisters == 32 ? 4 : 3;  // rows; their pairs fill the registers
+constexpr std::size_t kTile = 1024;  // columns that are summed in one type
+// Rows on each side of a block, whose pairs fill half of the registers.
+constexpr int kLeft = 4, kRight = kVectorRegisters / 8;
+constexpr int kAhead = kRight / 2;  // rows of the next tile that each block asks memory for
 // Outside these bounds, a sum of floats may have lost terms to underflow, or have overflowed.
 constexpr double kLeastSum = 1e-25, kGreatestSum = 1e38;
 
 // On the diagonal, `left` and `right` are the same rows, and only the pairs i < j are summed.
-template <class Sum, int Side, bool IsDiagonal, class T>
-void sum_squares(const T* const* left, const T* const* right, std::size_t length, double* sums) {
-  Vec<Sum> totals[Side][Side] = {};
+template <class Sum, int Left, int Right, bool IsDiagonal, class T>
+void sum_squares(const T* const* left, const T* const* right, const T* const* ahead,
+                 std::size_t length, double* sums) {
+  Vec<Sum> totals[Left * Right];
+#pragma GCC unroll 16
+  for (int k = 0; k < Left * Right; ++k) totals[k] = Vec<Sum>{};
   for (std::size_t column = 0; column < length; column += kLanes<Sum>) {
-    Vec<Sum> values[Side];
-    for (int i = 0; i < Side; ++i) values[i] = load_as<Sum>(left[i] + column);
-    for (int j = 0; j < Side; ++j) {
+    for (int k = 0; Left > 1 && k < kAhead; ++k) __builtin_prefetch(ahead[k] + column, 0, 2);
+    Vec<Sum> values[Left];
+    for (int i = 0; i < Left; ++i) values[i] = load_as<Sum>(left[i] + column);
+#pragma GCC unroll 4
+    for (int j = 0; j < Right; ++j) {
       const Vec<Sum> other = IsDiagonal ? values[j] : load_as<Sum>(right[j] + column);
-      for (int i = 0; i < (IsDiagonal ? j : Side); ++i) {
+#pragma GCC unroll 4
+      for (int i = 0; i < (IsDiagonal ? j : Left); ++i) {
         const Vec<Sum> difference = values[i] - other;
-        totals[i][j] += difference * difference;
+        totals[j * Left + i] += difference * difference;
       }
     }
   }
 #pragma GCC unroll 16
-  for (int k = 0; k < Side * Side; ++k) sums[k] = sum_lanes(totals[k / Side][k % Side]);
+  for (int k = 0; k < Left * Right; ++k) sums[k] = sum_lanes(totals[k]);
 }
 
 template <class Sum, class T>
 double checked(double sum, const T* a, const T* b, std::size_t length) {
   if (sizeof(Sum) == sizeof(double) || (sum > kLeastSum && sum < kGreatestSum)) return sum;
   if (sum == 0 && __builtin_memcmp(a, b, length * sizeof(T)) == 0) return 0;
-  sum_squares<double, 1, false>(&a, &b, length, &sum);
+  sum_squares<double, 1, 1, false>(&a, &b, &a, length, &sum);
   return sum;
 }
 
@@ -43,23 +51,26 @@ template <class Sum, class T>
 void add_pairs(Columns<T> columns, const unsigned* rows, unsigned count, double* table) {
   for (std::size_t first = 0; first < columns.length; first += kTile) {
     const std::size_t length = min(kTile, columns.length - first);
-    for (unsigned top = 0; top < count; top += kSide) {
-      for (unsigned side = top; side < count; side += kSide) {
-        const T *left[kSide], *right[kSide];
-        for (unsigned k = 0; k < kSide; ++k) {
-          left[k] = columns.data + rows[min(top + k, count - 1)] * columns.stride + first;
-          right[k] = columns.data + rows[min(side + k, count - 1)] * columns.stride + first;
-        }
-        double sums[kSide * kSide];
+    const auto row_at = [&](unsigned k) {
+      return columns.data + rows[min(k, count - 1)] * columns.stride + first;
+    };
+    unsigned fetched = 0;
+    for (unsigned top = 0; top < count; top += kLeft) {
+      for (unsigned side = top, width; side < count; side += width) {
+        const T *left[kLeft], *right[kLeft], *ahead[kAhead];
+        for (unsigned k = 0; k < kLeft; ++k) left[k] = row_at(top + k), right[k] = row_at(side + k);
+        for (const T*& row : ahead) row = row_at(fetched++) + length;
+        double sums[kLeft * kLeft];
+        width = top == side ? kLeft : kRight;
         if (top == side) {
-          sum_squares<Sum, kSide, true>(left, right, length, sums);
+          sum_squares<Sum, kLeft, kLeft, true>(left, right, ahead, length, sums);
         } else {
-          sum_squares<Sum, kSide, false>(left, right, length, sums);
+          sum_squares<Sum, kLeft, kRight, false>(left, right, ahead, length, sums);
         }
-        for (unsigned j = 0; j < kSide && side + j < count; ++j) {
-          for (unsigned i = 0; i < kSide && top + i < side + j; ++i) {
+        for (unsigned j = 0; j < width && side + j < count; ++j) {
+          for (unsigned i = 0; i < kLeft && top + i < side + j; ++i) {
             table[(top + i) * count + side + j] +=
-                checked<Sum>(sums[i * kSide + j], left[i], right[j], length);
+                checked<Sum>(sums[j * kLeft + i], left[i], right[j], length);
           }
         }
       }

@@ -11,6 +11,7 @@ namespace stanchion::bindings {
 namespace {
 
 using Matrix = py::array_t<double, py::array::c_style>;
+using Floats = py::array_t<float, py::array::c_style>;
 
 constexpr py::ssize_t kMaxFeatures = 1 << 20;  // keeps the solver's row offsets within an int
 
@@ -62,6 +63,18 @@ class SharedSolver {
     return result;
   }
 
+  void write_sum(const Floats& base, Floats total, bool is_transposed) {
+    const py::ssize_t size = py::ssize_t{solver_->out_features()} * solver_->in_features();
+    if (base.size() != size || total.size() != size) {
+      throw py::value_error("base and total must have the size of delta");
+    }
+    float* data = total.mutable_data();
+    run_released([&] {
+      std::lock_guard lock(mutex_);
+      solver_->write_sum(base.data(), data, is_transposed);
+    });
+  }
+
  private:
   std::mutex mutex_;
   std::unique_ptr<edit::Solver<T>> solver_;
@@ -74,7 +87,9 @@ void bind_solver(py::module_& module, const char* name) {
            py::arg("out_features"))
       .def("edit", &SharedSolver<T>::edit, py::arg("keys").noconvert(),
            py::arg("targets").noconvert(), py::arg("weight"))
-      .def("delta", &SharedSolver<T>::delta);
+      .def("delta", &SharedSolver<T>::delta)
+      .def("write_sum", &SharedSolver<T>::write_sum, py::arg("base").noconvert(),
+           py::arg("total").noconvert(), py::arg("is_transposed"));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "bindings/bindings.hpp"
+#include "procrustes/product.hpp"
 
 namespace py = pybind11;
 
@@ -32,6 +33,22 @@ py::tuple solve_batch(const py::array_t<T, py::array::c_style>& source,
   return py::make_tuple(maps, is_in_range);
 }
 
+using Floats = py::array_t<float, py::array::c_style>;
+
+py::array_t<double> cross_product(const Floats& x, const Floats& y) {
+  if (x.ndim() != 2 || y.ndim() != 2 || x.shape(0) != y.shape(0)) {
+    throw py::value_error("x and y must be matrices with equally many rows");
+  }
+  const std::size_t a = x.shape(1), b = y.shape(1);
+  py::array_t<double> product({a, b});
+  double* total = product.mutable_data();
+  without_gil([&] {
+    std::fill_n(total, a * b, 0);
+    procrustes::add_product({x.data(), a, a}, {y.data(), b, b}, x.shape(0), total);
+  });
+  return product;
+}
+
 }  // namespace
 
 void bind_procrustes(py::module_& module) {
@@ -41,6 +58,7 @@ void bind_procrustes(py::module_& module) {
   };
   bind(solve_batch<float>);
   bind(solve_batch<double>);
+  module.def("cross_product", cross_product, py::arg("x").noconvert(), py::arg("y").noconvert());
 }
 
 }  // namespace stanchion::bindings

@@ -215,6 +215,29 @@ void Solver<T>::read_delta(T* delta) {
   });
 }
 
+template <class T>
+void Solver<T>::write_sum(const float* base, float* total, bool is_transposed) {
+  if (plan_.count > 0) sweep(nullptr, 0);
+  const std::size_t inputs = in_features_, outputs = out_features_;
+  parallel_for(strips(), workers_for(inputs * outputs), [&](std::size_t strip, int) {
+    const std::size_t top = strip * kTileRows<T>,
+                      rows = std::min<std::size_t>(kTileRows<T>, inputs - top);
+    for (std::size_t left = 0; left < outputs; left += kTileColumns) {
+      const std::size_t columns = std::min<std::size_t>(kTileColumns, outputs - left);
+      const T* entries = tile(strip, width_ + left);
+      const auto add = [&](std::size_t row, std::size_t column, std::size_t at) {
+        total[at] = static_cast<float>(base[at] + entries[column * kTileRows<T> + row]);
+      };
+      for (std::size_t i = 0; is_transposed && i < rows; ++i) {
+        for (std::size_t j = 0; j < columns; ++j) add(i, j, (top + i) * outputs + left + j);
+      }
+      for (std::size_t j = 0; !is_transposed && j < columns; ++j) {
+        for (std::size_t i = 0; i < rows; ++i) add(i, j, (left + j) * inputs + top + i);
+      }
+    }
+  });
+}
+
 template class Solver<float>;
 template class Solver<double>;
 

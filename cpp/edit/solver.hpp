@@ -31,6 +31,9 @@ class Solver {
   // Writes Δ, row by row.
   void read_delta(T* delta);
 
+  // Writes base + Δ, rounded once. Both are stored row by row, or else column by column.
+  void write_sum(const float* base, float* total, bool is_transposed);
+
  private:
   int strips() const { return width_ / kTileRows<T>; }
   std::size_t entry_count() const;

@@ -7,7 +7,7 @@ from scipy.linalg import orthogonal_procrustes
 from scipy.spatial.transform import Rotation
 
 from bench import measure
-from stanchion import ops
+from stanchion import _cpu, ops
 
 TOLERANCE = {np.float32: 3e-6, np.float64: 1e-13}
 every_kernel = pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"], indirect=True)
@@ -145,3 +145,11 @@ def test_bad_input_is_named(width, backend):
             ops.procrustes(good, other, backend=backend)
     with pytest.raises(ValueError, match="proper needs equal widths"):
         ops.procrustes(good, good[..., :2], proper=True, backend=backend)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (257, 5, 70), (2049, 257, 63), (4500, 300, 520)])
+def test_the_large_product_equals_float64(shape):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((shape[0], width), np.float32) for width in shape[1:])
+    for a, b in [(x, y), (y, y)]:
+        np.testing.assert_allclose(_cpu.cross_product(a, b), a.T.astype(float) @ b, 1e-6, 3e-4)

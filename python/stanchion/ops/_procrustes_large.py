@@ -1,4 +1,4 @@
-"""Procrustes problems that are too large for the Jacobi kernel, through BLAS and LAPACK."""
+"""Procrustes problems that are too large for the Jacobi kernel, by a product and LAPACK."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from stanchion import _cpu
 from stanchion._arrays import FloatArray
 
-_BLOCK_ROWS, _BLOCK_VALUES = 2048, 2**17  # at least; a block is summed in the input's type
+_BLOCK_ROWS, _BLOCK_VALUES = 2048, 2**17  # at least
 _WORST_SQUARED_CONDITION = 1e7  # times float64's rounding, this is still below float32's
 _NARROW, _CLOSE_COSINE = 32, 0.999
 
@@ -33,10 +33,9 @@ def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatAr
 
     def solve_one(k: int, spread: Spread = map) -> bool:
         x, y = source[k], target[k]
-        is_narrow = (
-            max(x.shape[1], y.shape[1]) <= _NARROW
-        )  # so reading takes longer than multiplying
-        product = _cross_covariance(x, y, np.float64 if is_narrow else x.dtype, spread)
+        # Of narrow rows, reading takes longer than multiplying in float64.
+        is_rounded = x.dtype == np.float32 and max(x.shape[1], y.shape[1]) > _NARROW
+        product = _cpu.cross_product(x, y) if is_rounded else _in_doubles(x, y, spread)
         if not smallest < np.abs(product).max() < 1e300:
             maps[k] = np.eye(*product.shape)
             return False
@@ -48,12 +47,8 @@ def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatAr
             maps[k] = found
             return True
         maps[k] = _polar(product, proper)
-        if (
-            x.dtype == np.float32
-            and not is_narrow
-            and _is_close_fit(x, y, np.sum(maps[k] * product))
-        ):
-            maps[k] = _polar(_cross_covariance(x, y, np.float64, spread), proper)
+        if is_rounded and _is_close_fit(x, y, np.sum(maps[k] * product), spread):
+            maps[k] = _polar(_in_doubles(x, y, spread), proper)
         return True
 
     # With threads of its own, BLAS would sum in an order that depends on their number.
@@ -63,11 +58,13 @@ def solve(source: FloatArray, target: FloatArray, proper: bool) -> tuple[FloatAr
         return maps, all(list(pool.map(solve_one, range(len(maps)))))
 
 
-def _cross_covariance(source: FloatArray, target: FloatArray, dtype: Any, spread: Spread) -> Any:
+def _in_doubles(source: FloatArray, target: FloatArray, spread: Spread) -> Any:
     step = max(_BLOCK_ROWS, _BLOCK_VALUES // max(source.shape[1], target.shape[1]))
 
     def multiply(first: int) -> Any:
-        x, y = (rows[first : first + step].astype(dtype, copy=False) for rows in (source, target))
+        x, y = (
+            rows[first : first + step].astype(np.float64, copy=False) for rows in (source, target)
+        )
         with np.errstate(all="ignore"):
             return x.T @ y
 
@@ -78,9 +75,11 @@ def _cross_covariance(source: FloatArray, target: FloatArray, dtype: Any, spread
     return total
 
 
-def _is_close_fit(source: FloatArray, target: FloatArray, inner_product: float) -> bool:
+def _is_close_fit(
+    source: FloatArray, target: FloatArray, inner_product: float, spread: Spread
+) -> bool:
     """Then float32's rounding would be much of the loss, as for points far from the origin."""
-    a, b = (np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) for rows in (source, target))
+    a, b = spread(lambda x: np.einsum("ij,ij->i", x, x).sum(dtype=np.float64), (source, target))
     return not inner_product < _CLOSE_COSINE * np.sqrt(a * b) < np.inf
 
 

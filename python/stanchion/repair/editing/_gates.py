@@ -62,9 +62,11 @@ class Gates:
 
     def _subject(self, own: Any, decoys: Any) -> _Subject:
         """Rows of zeros only fill the arrays."""
-        return _Subject(
-            *(np.unique(k[k.any(1)], axis=0) @ self._whitening.T for k in (own, decoys))
+        distinct = ({row.tobytes(): row for row in keys if row.any()} for keys in (own, decoys))
+        rows = (
+            np.reshape([each[k] for k in sorted(each)], (-1, own.shape[1])) for each in distinct
         )
+        return _Subject(*(keys @ self._whitening.T for keys in rows))
 
     def _solve(self, name: Any, subject: _Subject, names: Sequence[Any], means: Any) -> None:
         own, decoys = subject.own, subject.decoys

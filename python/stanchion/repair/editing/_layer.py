@@ -1,13 +1,14 @@
 """One edited matrix: its base weights, its solver, and which of the two weights the model has."""
 
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stanchion import ops
+from stanchion import _cpu, ops
 from stanchion._arrays import Placement
 from stanchion.repair.editing._moments import unpack
 from stanchion.repair.editing._network import as_matrix
@@ -69,10 +70,19 @@ class Layer:
     @torch.inference_mode(False)
     def write(self, solver: ops.EditSolver) -> None:
         """Rounds W₀ + Δ once, so that errors do not build up in half precision."""
-        total = solver.delta
-        total += as_matrix(self._site, self.base if torch.is_tensor(total) else self._base_array)
-        self.edited = _empty_like(self.base)
-        as_matrix(self._site, self.edited).copy_(torch.as_tensor(total).to(self._saved_as))
+        base, self.edited = self._base_array, _empty_like(self.base)
+        is_plain = base.dtype == np.float32 and base.flags.c_contiguous
+        if is_plain and isinstance(state := solver._state, _cpu.EditSolver64):
+            total = _empty_like(torch.from_numpy(base))
+            state.write_sum(base, total.numpy(), as_matrix(self._site, base) is not base)
+            if self._saved_as == self.base.dtype == total.dtype and self.base.is_cpu:
+                self.edited = total
+            else:
+                self.edited.copy_(total.to(self._saved_as))
+        else:
+            wide = solver.delta
+            wide += as_matrix(self._site, self.base if torch.is_tensor(wide) else base)
+            as_matrix(self._site, self.edited).copy_(torch.as_tensor(wide).to(self._saved_as))
 
 
 def _solved(regularizer: Any, outputs: int, keys: Any, targets: Any) -> ops.EditSolver:
@@ -90,4 +100,6 @@ def _empty_like(weight: torch.Tensor) -> torch.Tensor:
     if weight.device.type != "cpu":
         return torch.empty_like(weight)
     pages = mmap.mmap(-1, weight.nbytes, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only some systems have huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=weight.dtype).as_strided(weight.shape, weight.stride())

@@ -62,7 +62,7 @@ class Signature:
 
     @classmethod
     def of(cls, pairs: Pairs) -> Self:
-        training, count = pairs.training_moments(), pairs.held_out
+        training, count = pairs.training_moments, pairs.held_out
         new, old = (
             np.linalg.eigh(moment)[1][:, -min(_DIRECTIONS, max(1, len(moment) // 4)) :].astype("f4")
             for moment in (training.xx, training.yy)
@@ -103,7 +103,7 @@ class Signature:
 
 def _own_directions(pairs: Pairs) -> Vectors | None:
     """None unless they place most of the held-out pairs rightly."""
-    moments, count = pairs.training_moments(), pairs.held_out
+    moments, count = pairs.training_moments, pairs.held_out
     if count < _FEWEST_ROWS or pairs.new.shape != pairs.old.shape:
         return None
     width = len(moments.xx)

@@ -41,7 +41,7 @@ class Fit:
         rigidity = None
         if pairs.held_out:
             require_related(pairs.new, pairs.old)
-            plain = Fitter(pairs.training_moments(), center=True).fit(Recipe())
+            plain = Fitter(pairs.training_moments, center=True).fit(Recipe())
             warn_if_partly_shuffled(pairs, plain)
             rigidity = measure_rigidity(pairs)
         if count < width:

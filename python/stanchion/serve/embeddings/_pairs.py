@@ -2,14 +2,16 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion import _cpu
 from stanchion._arrays import HOST, Placement
 from stanchion.common.progress import track
-from stanchion.serve.embeddings._vectors import Vectors, log_lengths, spans, unit_rows
+from stanchion.serve.embeddings._vectors import Vectors, log_lengths, one_ahead, spans, unit_rows
 
 FEWEST_TO_HOLD_OUT = 30
 _MOST_HELD_OUT, _MOST_SAMPLED = 2000, 10_000
@@ -29,10 +31,11 @@ class Moments:
 
     @classmethod
     def of(cls, x: Vectors, y: Vectors, work: Placement) -> Self:
-        # On a GPU in float64, which no setting turns into TF32.
-        a, b = (work.place(rows).double() for rows in (x, y)) if work.is_gpu else (x, y)
-        products = map(HOST.place, (a.T @ a, a.T @ b, b.T @ b))
-        xx, xy, yy = (np.asarray(product, np.float64) for product in products)
+        if work.is_gpu:  # in float64, which no setting turns into TF32
+            a, b = (work.place(rows).double() for rows in (x, y))
+            xx, xy, yy = map(HOST.place, (a.T @ a, a.T @ b, b.T @ b))
+        else:
+            xx, xy, yy = map(_cpu.cross_product, (x, x, y), (x, y, y))
         return cls(len(x), x.sum(0, np.float64), y.sum(0, np.float64), xx, xy, yy, work)
 
     def plus(self, other: Self, sign: int = 1) -> Self:
@@ -75,17 +78,28 @@ class Pairs:
     ) -> Self:
         widths = new.shape[1], old.shape[1]
         factors: Any = np.random.default_rng(seed).integers(2**64, size=sum(widths), dtype="u8") | 1
-        pairs, blocks = earlier, list(spans(len(new), max(widths)))
-        for span in track(blocks, "Reading", unit="block", progress=progress):
+
+        def read_block(span: slice) -> tuple[Vectors, Vectors, Any]:
             x, y = unit_rows("new", new, span), unit_rows("old", old, span)
             hashes = _hashes(x, factors[: widths[0]]) + _hashes(y, factors[widths[0] :])
             if groups is not None:
                 hashes = _group_hashes(groups[span], seed) << 32 | hashes >> 32
-            lengths = np.c_[log_lengths(new[span], x), log_lengths(old[span], y)]
-            block = cls(Moments.of(x, y, work), hashes, np.ones(len(x), np.int64), x, y, lengths)
-            pairs = block._sampled() if pairs is None else pairs.plus(block)
-        assert pairs is not None  # `as_rows` refuses an empty input
-        return pairs
+            return x, y, hashes
+
+        parts, moments = list(spans(len(new), max(widths))), None
+        hashes, copies, rows = np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        shown = track(parts, "Reading", unit="block", progress=progress)
+        for span, (x, y, own) in zip(shown, one_ahead(read_block, parts), strict=True):
+            block = Moments.of(x, y, work)
+            moments = block.plus(moments) if moments else block
+            hashes, rows = np.r_[hashes, own], np.r_[rows, span.start : span.stop]
+            first, copies = _lowest(hashes, np.r_[copies, np.ones(len(own))])
+            hashes, rows = hashes[first], rows[first]
+        assert moments is not None  # `as_rows` refuses an empty input
+        x, y = unit_rows("new", new, rows), unit_rows("old", old, rows)
+        lengths = np.c_[log_lengths(new[rows], x), log_lengths(old[rows], y)]
+        pairs = cls(moments, hashes, copies, x, y, lengths)
+        return earlier.plus(pairs) if earlier else pairs
 
     def plus(self, other: Self) -> Self:
         is_full = len(self.hashes) == _MOST_SAMPLED
@@ -94,19 +108,9 @@ class Pairs:
             name: np.concatenate([getattr(self, name), getattr(other, name)[wanted]])
             for name in ("hashes", "copies", "new", "old", "log_lengths")
         }
-        return type(self)(other.moments.plus(self.moments), **parts)._sampled()
-
-    def _sampled(self) -> Self:
-        _, first, group = np.unique(self.hashes, return_index=True, return_inverse=True)
-        first, copies = first[:_MOST_SAMPLED], np.bincount(group, self.copies)[:_MOST_SAMPLED]
-        return type(self)(
-            self.moments,
-            self.hashes[first],
-            copies.astype(np.int64),
-            self.new[first],
-            self.old[first],
-            self.log_lengths[first],
-        )
+        first, copies = _lowest(parts["hashes"], parts.pop("copies"))
+        sample = {name: part[first] for name, part in parts.items()}
+        return type(self)(other.moments.plus(self.moments), copies=copies, **sample)
 
     @property
     def held_out(self) -> int:
@@ -115,6 +119,7 @@ class Pairs:
         fitting = ends[ends <= min(count // 5, _MOST_HELD_OUT)]
         return int(fitting[-1]) if len(fitting) > 1 and count >= FEWEST_TO_HOLD_OUT else 0
 
+    @cached_property
     def training_moments(self) -> Moments:
         """Without the held-out pairs, or any copy of them."""
         copies = self.copies[: self.held_out, None]
@@ -122,6 +127,12 @@ class Pairs:
         cx, cy = copies * x, copies * y
         held = Moments(int(copies.sum()), cx.sum(0), cy.sum(0), cx.T @ x, cx.T @ y, cy.T @ y)
         return self.moments.plus(held, -1)
+
+
+def _lowest(hashes: NDArray[np.uint64], copies: NDArray[Any]) -> tuple[Any, NDArray[np.int64]]:
+    """Where each of the sample's hashes first stands, and the sum of its copies."""
+    _, first, group = np.unique(hashes, return_index=True, return_inverse=True)
+    return first[:_MOST_SAMPLED], np.bincount(group, copies)[:_MOST_SAMPLED].astype(np.int64)
 
 
 def _group_hashes(groups: NDArray[Any], seed: int) -> Any:

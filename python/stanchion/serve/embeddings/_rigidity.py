@@ -41,7 +41,7 @@ class PairsNeeded:
 
 
 def measure_rigidity(pairs: Pairs) -> Rigidity:
-    training, count = pairs.training_moments(), pairs.held_out
+    training, count = pairs.training_moments, pairs.held_out
     fitter, new, old = Fitter(training, center=False), pairs.new[:count], pairs.old[:count]
     rigid, free = (
         np.einsum("ij,ij->i", fitted(new), old, dtype=np.float64)

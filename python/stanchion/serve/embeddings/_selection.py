@@ -35,7 +35,7 @@ def choose(
 
     if not count:
         return Choice(str(recipes[0]), {}, on_all(recipes[0]), np.zeros(0, np.float32))
-    old, training = pairs.old[:count], pairs.training_moments()
+    old, training = pairs.old[:count], pairs.training_moments
     ceiling = np.maximum(_contrasts(old, old), 1e-9)
     fitters = {center: Fitter(training, center=center) for center in {r.center for r in recipes}}
     scores: dict[Recipe | None, Vectors] = {}

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from stanchion.serve.embeddings._files import (
     write_embeddings,
 )
 from stanchion.serve.embeddings._pairs import Pairs
-from stanchion.serve.embeddings._vectors import RowError, as_labels, rows_from, spans
+from stanchion.serve.embeddings._vectors import RowError, as_labels, one_ahead, rows_from, spans
 
 if TYPE_CHECKING:
     from stanchion.serve.embeddings._adapter import Adapter
@@ -131,6 +131,7 @@ def _write(adapter: "Adapter", job: _Job) -> int:
     rows, (progress, options) = adapter._checked(name, source.rows, "new"), job[2]
     parts = list(spans(len(rows), max(adapter._widths)))
     shown = track(parts, "Mapping", unit="block", progress=progress and len(parts) > 1)
-    blocks = (adapter._fitted.mapped(name, rows, span, **options) for span in shown)
+    made = one_ahead(partial(adapter._fitted.mapped, name, rows, **options), parts)
+    blocks = (block for _, block in zip(shown, made, strict=True))
     write_embeddings(job[1], blocks, adapter._widths[1], source, adapter.old_model)
     return len(rows)

@@ -1,9 +1,10 @@
 """Embeddings, read a block at a time and scaled to unit length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from stanchion._arrays import Array, as_floats
 from stanchion.common.files.fields import is_absent
 
 Vectors = NDArray[np.floating[Any]]
+
+Block = TypeVar("Block")
 
 MOST_COLUMNS = 8192
 _BLOCK_VALUES = 2**22
@@ -75,6 +78,18 @@ def spans(count: int, width: int) -> Iterator[slice]:
     """Of rows, so that a block with this many columns stays small."""
     step = max(1, _BLOCK_VALUES // width)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def one_ahead(make: Callable[[slice], Block], parts: Iterable[slice]) -> Iterator[Block]:
+    """Each block is made on another thread, while the one before it is used."""
+    first, *others = parts
+    block = make(first)
+    with ThreadPoolExecutor(1) as pool:
+        for part in others:
+            coming = pool.submit(make, part)
+            yield block
+            block = coming.result()
+    yield block
 
 
 def unit_rows(name: str, rows: NDArray[Any], chosen: Any = slice(None)) -> NDArray[np.float32]:
