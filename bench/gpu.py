@@ -1,6 +1,6 @@
 """The GPU kernels against torch on the same GPU, and transport against POT's loop on one core.
 
-GPU hosts often lack POT. The CPU kernel is timed in any case.
+GPU hosts often lack POT. The CPU kernel is timed in any case. Whole jobs follow the kernels.
 """
 
 from argparse import Namespace
@@ -8,18 +8,25 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench import edit, measure, wasserstein
+from bench import edit, gpu_jobs, measure, wasserstein
 from bench.contest import Result, speed_ups
 from stanchion import ops
 
 _HAS_POT = find_spec("ot") is not None
 PACKAGES = ("torch", "triton", *(["POT"] if _HAS_POT else []))
 ROUNDS = 5
+TARGETS: dict[str, dict[str, float]] = {  # on an H100
+    "Wasserstein": {"POT": 1000},
+    "Procrustes": {"torch": 5},
+    "Aggregation": {"torch": 5},
+    "Edit": {"torch": 2},
+}
 HOST_PROMPTS = 32  # the CPU's contenders solve only these, and their time is scaled up
 
 
@@ -33,8 +40,8 @@ def run(_: Namespace) -> Iterator[Result]:
         partial(aggregate, 16, 100_000_000),
         *(partial(edits, 14336, 4096, dtype) for dtype in ("float64", "float32")),
     ]
-    for case in cases:
-        result = case(gpu)
+    kernels = (case(gpu) for case in cases)
+    for result in chain(kernels, *(case(gpu) for case in gpu_jobs.CASES)):
         yield replace(result, job=f"{result.job} on {torch.cuda.get_device_name(gpu)}")
         torch.cuda.empty_cache()
 
@@ -143,16 +150,7 @@ def _normal(shape: tuple[int, ...], seed: int, gpu: torch.device) -> torch.Tenso
 def _race(
     contenders: Mapping[str, Callable[[Any], Any]], fresh: Callable[[int], Any], gpu: torch.device
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Times until the GPU is idle. A first round, which compiles, gives only the results."""
-
-    def awaited(call: Callable[[Any], Any], data: Any) -> Any:
-        result = call(data)
-        torch.cuda.synchronize(gpu)
-        return result
-
-    timed = {name: partial(awaited, call) for name, call in contenders.items()}
-    seconds, results = measure.race(timed, partial(awaited, fresh), ROUNDS + 1)
-    return {n: s[1:] for n, s in seconds.items()}, {n: found[0] for n, found in results.items()}
+    return measure.race_on_gpu(contenders, fresh, ROUNDS, gpu)
 
 
 def _row(job: str, size: str, seconds: dict[str, np.ndarray], results: dict[str, Any]) -> Result:
@@ -163,6 +161,7 @@ def _row(job: str, size: str, seconds: dict[str, np.ndarray], results: dict[str,
         size=size,
         seconds=measure.quartiles(seconds),
         speed_ups=speed_ups(seconds),
+        targets={peer: factor for peer, factor in TARGETS.get(job, {}).items() if peer in seconds},
         errors={"ours": float((ours - theirs).abs().max() / theirs.abs().max())},
     )
 

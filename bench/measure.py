@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,25 @@ def race(
     return seconds, results
 
 
+def race_on_gpu(
+    contenders: Mapping[str, Callable[[Any], Any]],
+    fresh: Callable[[int], Any],
+    rounds: int,
+    gpu: Any,
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Times until the GPU is idle. A first round, which compiles, gives only the results."""
+    import torch
+
+    def awaited(call: Callable[[Any], Any], data: Any) -> Any:
+        result = call(data)
+        torch.cuda.synchronize(gpu)
+        return result
+
+    timed = {name: partial(awaited, call) for name, call in contenders.items()}
+    seconds, results = race(timed, partial(awaited, fresh), rounds + 1)
+    return {n: s[1:] for n, s in seconds.items()}, {n: found[0] for n, found in results.items()}
+
+
 def quartiles(seconds: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
     return {
         name: [float(f"{q:.4g}") for q in np.quantile(taken, [0.25, 0.5, 0.75])]
@@ -81,8 +100,9 @@ def peak_flops(thread_count: int) -> float:
 
 def product_operations(call: Callable[[Any], Any], argument: Any) -> float:
     """In the matrix products that torch makes during a call."""
+    import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    with FlopCounterMode(display=False) as counter:
+    with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
         call(argument)
     return float(counter.get_total_flops())

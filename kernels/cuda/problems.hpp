@@ -39,7 +39,7 @@ void launch(const Problem& problem, Shape shape, Place place);
 bool runs_on(int device);
 
 struct Transport {
-  static constexpr int kMostPoints = 512;
+  static constexpr int kMostPoints = 1024;  // two such clouds fill the shared memory
 
   struct Pair {
     std::int64_t first_row, rows, first_column, columns;

@@ -56,6 +56,8 @@ class PretendGpu(TorchFunctionMode):
             return _is_there(args[0])
         if name in ("to", "cpu", "cuda"):
             return _to(*args, **options) if name == "to" else _moved(args[0], name)
+        if name == "pin_memory":
+            return args[0]
         if name in ("numpy", "__array__") and _is_there(args[0]):
             if not options.get("force"):
                 raise TypeError("NumPy cannot read a tensor on the GPU")
@@ -106,6 +108,9 @@ def install(patch, cuda_module):
     patch.setattr(devices, "_address", address)
     patch.setattr(InterpretedFunction, "run", run)
     patch.setattr(torch.cuda, "synchronize", lambda _: None)
+    patch.setattr(torch.cuda, "mem_get_info", lambda _: (2**36, 2**36))
+    patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    patch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     patch.setattr(torch.cuda, "default_generators", [torch.Generator()])
     patch.setattr(torch.cuda, "get_rng_state", lambda _: torch.zeros(0))
     patch.setattr(torch.cuda, "set_rng_state", lambda *_: None)

@@ -31,7 +31,7 @@ def launch_every_tiling(dtype):
         ops.wasserstein_matrix(random(2, 3, width), p=p, **options)
     for width in (1, 3, 32, 64):
         ops.procrustes(*random(2, 2, width), **options)
-    for count, width in [(1, 1), (7, 5), (16, 32), (32, 32), (64, 32)]:
+    for count, width in [(1, 1), (7, 5), (16, 32), (32, 32), (64, 32), (65, 32)]:
         for rule in ("nnm_trimmed_mean", "median", "geometric_median"):
             ops.robust_aggregate(random(count, width), faulty=0, rule=rule, **options)
     for width in (1, 16):

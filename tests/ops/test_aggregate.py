@@ -88,7 +88,7 @@ def test_nearly_equal_tiny_and_huge_models_get_their_true_neighbours(backend, si
 def test_absurd_rows_never_push_the_result_out_of_the_honest_range(backend, sized, rule, dtype):
     rng, largest = np.random.default_rng(0), np.finfo(dtype).max
     poisons = [[np.nan], [np.inf], [-np.inf], [3e38], [largest, -largest], [np.nan, -3e38, np.inf]]
-    counts = sized([3, 7, 16, 41], [7])
+    counts = sized([3, 7, 16, 41], [7, 33] if dtype == np.float64 and "geo" not in rule else [7])
     for count, values, is_whole in itertools.product(counts, poisons, [True, False]):
         faulty = (count - 1) // 2
         rows = rng.normal(size=(count, 70)).astype(dtype)

@@ -91,7 +91,7 @@ def detect(plain):
             for answer in (a for a in answers[::2] if a.tokens):
                 expected = plain.states(prompt, list(answer.tokens))
                 assert (
-                    np.abs(torch.stack(answer.states).numpy() - expected).max()
+                    np.abs(answer.states.cpu().numpy() - expected).max()
                     < 1e-3 * np.abs(expected).max()
                 )
                 assert answer.surprisal == pytest.approx(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stanchion import _cpu, ops
-from stanchion._arrays import HOST, Array, FloatArray
+from stanchion._arrays import HOST, Array, FloatArray, library_of
 from stanchion.audit.hallucination import _scores
 from stanchion.audit.hallucination._questions import require_two
 from stanchion.audit.hallucination._results import Word
@@ -56,7 +56,13 @@ def transport(rows: Sequence[tuple[Sequence[Answer], Answer | None]]) -> list[Fl
         [a.cloud if a.resident is None else a.resident for a in _distinct(*row).values()]
         for row in rows
     ]
-    return [HOST.place(matrix) for matrix in ops.wasserstein_matrices(groups)]
+    if not (matrices := ops.wasserstein_matrices([clouds for clouds in groups if clouds])):
+        return [np.zeros((0, 0)) for _ in groups]
+    # Together, so that a GPU is awaited once.
+    entries = HOST.place(library_of(matrices[0]).concatenate([each.ravel() for each in matrices]))
+    sizes = np.array([*map(len, groups)])
+    parts = np.split(entries, np.cumsum(sizes**2)[:-1])
+    return [part.reshape(size, size) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _distinct(samples: Sequence[Answer], response: Answer | None) -> dict[Tokens, Answer]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -46,10 +47,24 @@ class LanguageModel:
     ) -> list[list[Answer]]:
         """For each prompt its samples, followed by its greedy answer."""
         drawn = self.runner.draw(prompts, sampling, self.prompter.ends, with_greedy)
-        return [
-            [self._drawn_answer(prompt, answer) for answer in answers]
-            for prompt, answers in zip(prompts, drawn, strict=True)
-        ]
+        written = {each.tokens: self.prompter.text(each.tokens) for each in chain(*drawn)}
+        opened = self.prompter.opened_thoughts
+        texts = {tokens: without_thoughts(opened + text) for tokens, text in written.items()}
+        # The states after a reasoning would carry it, so such answers are read again without.
+        cut = {tokens for tokens, text in texts.items() if text and text != written[tokens]}
+        replies = [[Reply(texts[d.tokens]) for d in row if d.tokens in cut] for row in drawn]
+        again = chain(*self.read(prompts, replies))
+        whole = [d.states for d in chain(*drawn) if texts[d.tokens] and d.tokens not in cut]
+        arrays = iter(self._arrays(whole))
+
+        def answer(each: Drawn) -> Answer:
+            if not (text := texts[each.tokens]):
+                return Answer("", (), *_NO_ARRAYS, each.truncated)
+            found = next(again) if each.tokens in cut else Answer(text, each.tokens, *next(arrays))
+            surprisal = each.surprisal / len(each.tokens)
+            return replace(found, truncated=each.truncated, surprisal=surprisal)
+
+        return [[*map(answer, row)] for row in drawn]
 
     def can_read(self, prompt: Tokens, texts: Sequence[str]) -> bool:
         """Whether each text fits the model after the prompt, and makes a cloud of allowed size."""
@@ -74,7 +89,7 @@ class LanguageModel:
         longest = max(map(len, sequences), default=0)
         self.prompter.require_room("the prompt and the longest answer", tokens=longest)
         states = self.runner.read(sequences, [len(answer) for _, answer in distinct])
-        arrays = dict(zip(distinct, map(self._arrays, states), strict=True))
+        arrays = dict(zip(distinct, self._arrays(states), strict=True))
         return [
             [
                 Answer(
@@ -88,25 +103,21 @@ class LanguageModel:
             for prompt, group in zip(prompts, replies, strict=True)
         ]
 
-    def _drawn_answer(self, prompt: Tokens, drawn: Drawn) -> Answer:
-        written = self.prompter.text(drawn.tokens)
-        if not (text := without_thoughts(self.prompter.opened_thoughts + written)):
-            return Answer("", (), *_NO_ARRAYS, drawn.truncated)
-        surprisal = drawn.surprisal / len(drawn.tokens)
-        if text != written:  # the states after a reasoning would carry it
-            ((answer,),) = self.read([prompt], [[Reply(text, drawn.truncated)]])
-            return replace(answer, surprisal=surprisal)
-        arrays = self._arrays(torch.stack(drawn.states))
-        return Answer(text, drawn.tokens, *arrays, drawn.truncated, surprisal)
-
     def _project(self, states: torch.Tensor) -> torch.Tensor:
         # In float32: the squares of real states overflow float16.
         with torch.autocast(states.device.type, enabled=False):
             return states.float() @ self._projection.to(states.device)
 
-    def _arrays(self, states: torch.Tensor) -> tuple[np.ndarray, np.ndarray, torch.Tensor | None]:
-        projected = self._project(states)
-        cloud = projected.cpu().numpy()  # for the words' plans
-        if not np.isfinite(cloud).all():
+    def _arrays(
+        self, answers: Sequence[torch.Tensor]
+    ) -> list[tuple[np.ndarray, np.ndarray, torch.Tensor | None]]:
+        """The host, which plans the words' moves, gets all of them at once."""
+        if not answers:
+            return []
+        projected = [*map(self._project, answers)]
+        points = torch.cat(projected).cpu().numpy()
+        if not np.isfinite(points).all():
             raise ValueError("the model's hidden states are not finite; try float32 or bfloat16")
-        return cloud, states[-1].float().cpu().numpy(), projected if projected.is_cuda else None
+        clouds = np.split(points, np.cumsum([*map(len, answers)])[:-1])
+        last = torch.stack([states[-1] for states in answers]).float().cpu().numpy()
+        return [*zip(clouds, last, (p if p.is_cuda else None for p in projected), strict=True)]

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from stanchion.audit.hallucination._language_model import LanguageModel
 
 # Each decoding step reads all the weights, so rows share steps. These bound a batch's memory, and
-# the work that an interruption can lose.
+# the work that an interruption can lose. A GPU takes all rows, and splits them by its free memory.
 _BATCH_ANSWERS = 160
 _BATCH_TOKENS = 3072
 _USUAL_ANSWER_TOKENS = 64  # a longer one counts as several
@@ -109,11 +109,17 @@ class Pipeline:
             answers += job.sampling.samples * lengths if job.samples is None else len(job.samples)
             # About four characters make a token.
             tokens += len(job.prompt) + sum(len(s.text) for s in set(job.samples or ())) // 4
-            if answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS or number % ROWS_TOGETHER == 0:
+            is_full = answers >= _BATCH_ANSWERS or tokens >= _BATCH_TOKENS
+            if (is_full and not self._is_for_a_gpu(batch)) or number % ROWS_TOGETHER == 0:
                 yield batch
                 batch, answers, tokens = [], 0, 0
         if batch:
             yield batch
+
+    def _is_for_a_gpu(self, batch: list[_Job]) -> bool:
+        """A server's answers are paid for, so few of them are left unsaved."""
+        model = self.model if not self.server and any(job.prompt for job in batch) else None
+        return model is not None and model.device.type == "cuda"
 
     def _prepare(self, row: Row) -> _Job:
         try:

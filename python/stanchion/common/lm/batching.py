@@ -1,7 +1,7 @@
 """Which sequences share a pass through a model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,14 @@ def passes(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[
         yield batch
 
 
+def sent(values: Any, device: torch.device) -> Tensor:
+    """As a tensor there. The host does not wait for the work that a GPU has before it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def padded(
     rows: Sequence[Tokens], device: torch.device, *, left: bool = False
 ) -> dict[str, Tensor]:
@@ -48,6 +56,6 @@ def padded(
 
     def tensor(rows: Iterable[Tokens]) -> Tensor:
         gaps = [(row, (0,) * (width - len(row))) for row in rows]
-        return torch.tensor([gap + row if left else row + gap for row, gap in gaps], device=device)
+        return sent([gap + row if left else row + gap for row, gap in gaps], device)
 
     return {"input_ids": tensor(rows), "attention_mask": tensor((1,) * len(row) for row in rows)}

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from stanchion.common.lm.batching import Tokens, by_length, padded
+from stanchion.common.lm.batching import Tokens, padded
 from stanchion.common.lm.loading import cache_argument
 from stanchion.common.lm.states import Tap
-
-_TOKENS_PER_READ = 4096
 
 
 class PlainPass:
@@ -26,27 +24,28 @@ class PlainPass:
         self._mask: torch.Tensor | None = None
 
     def read(self, sequences: Sequence[Tokens], lengths: Sequence[int]) -> list[torch.Tensor]:
-        results = {}
-        for rows in by_length([*map(len, sequences)], _TOKENS_PER_READ):
-            # A causal model never sees padding on the right, so it needs no mask.
-            tokens = padded([sequences[k] for k in rows], self._tap.device)["input_ids"]
-            states, _ = self._tap.run(stop=True, input_ids=tokens, use_cache=False)
-            for k, row in zip(rows, states, strict=True):
-                results[k] = row[len(sequences[k]) - lengths[k] : len(sequences[k])].clone()
-        return [results[k] for k in range(len(sequences))]
+        # A causal model never sees padding on the right, so it needs no mask.
+        tokens = padded(sequences, self._tap.device)["input_ids"]
+        states, _ = self._tap.run(stop=True, input_ids=tokens, use_cache=False)
+        spans = zip(states, map(len, sequences), lengths, strict=True)
+        return [row[end - length : end].clone() for row, end, length in spans]
 
     def start(self, prompts: Sequence[Tokens]) -> torch.Tensor:
         self._open, mask = padded(prompts, self._tap.device, left=True).values()
         self._mask = mask if len({*map(len, prompts)}) > 1 else None
         return self._run()[1]
 
-    def step(self, parents: list[int], tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self._tap.tensor(parents)
-        if self._cache is not None and parents != [*range(len(self._open))]:
-            self._cache.reorder_cache(rows)
-        self._open = torch.cat([self._open[rows], self._tap.tensor(tokens)[:, None]], dim=1)
+    def step(self, parents: Any, tokens: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if parents is not None and (
+            torch.is_tensor(parents) or parents != [*range(len(self._open))]
+        ):
+            self._open = self._open[rows := self._tap.tensor(parents)]
+            self._mask = None if self._mask is None else self._mask[rows]
+            if self._cache is not None:
+                self._cache.reorder_cache(rows)
+        self._open = torch.cat([self._open, self._tap.tensor(tokens)[:, None]], dim=1)
         if self._mask is not None:
-            self._mask = pad(self._mask[rows], (0, 1), value=1)
+            self._mask = pad(self._mask, (0, 1), value=1)
         return self._run()
 
     def _run(self) -> tuple[torch.Tensor, torch.Tensor]:

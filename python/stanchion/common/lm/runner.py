@@ -1,16 +1,19 @@
 """Drawing and reading by the fastest route that a trial shows to be right for the model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 
-from stanchion.common.lm import decoding
+from stanchion.common.lm import decoding, forest
 from stanchion.common.lm.batching import Tokens, by_length
 from stanchion.common.lm.loading import Model, takes_custom_masks, text_config
 from stanchion.common.lm.messages import Sampling
 from stanchion.common.lm.plain import PlainPass
+from stanchion.common.lm.room import Room
 from stanchion.common.lm.states import Tap
 from stanchion.common.lm.tree import TreePass
 from stanchion.common.training import inference
@@ -19,7 +22,11 @@ TRIAL_TEXT = (
     "The ferry left at seven, carrying 40 passengers, two bicycles and a crate of lemons towards "
     "Lisbon, while heavy rain slowly covered the old harbour."
 )
-_TOKENS_TOGETHER = 4096
+_TOKENS_TOGETHER = 4096  # on a CPU
+# A row of a forest has at most so many tokens of answers, and one prompt that is not longer still.
+_ANSWERS_IN_A_ROW, _LONGEST_IN_A_ROW = 2048, 8192
+
+Result = TypeVar("Result")
 
 
 class Runner:
@@ -36,31 +43,56 @@ class Runner:
         self,
         prompts: Sequence[Tokens],
         sampling: Sampling,
-        ends: Callable[[Tokens, int], bool],
+        ends: decoding.Ends,
         with_greedy: Sequence[bool] | None = None,
     ) -> list[list[decoding.Drawn]]:
         """As `decoding.draw`."""
+        if not prompts:
+            return []
         greedy = with_greedy or [False] * len(prompts)
-        found: dict[int, list[decoding.Drawn]] = {}
         lengths = [len(prompt) + sampling.max_tokens for prompt in prompts]
+        longest, room = max(lengths), self._room
+        is_forest = room is not None and longest <= self._longest_in_forest
+        is_tree = room is None and longest <= self.longest_in_tree
+
+        def work(rows: list[int]) -> list[list[decoding.Drawn]]:
+            chosen = [prompts[k] for k in rows], [greedy[k] for k in rows]
+            steps: decoding.Steps = (TreePass if is_tree else PlainPass)(self._tap)
+            if is_forest:
+                width = sampling.samples + any(chosen[1])
+                steps = forest.ForestPass(self._tap, width, sampling.max_tokens)
+            loop = decoding.draw_in_lanes if room else decoding.draw
+            return loop(steps, *chosen, sampling, ends)
+
         with inference(self._model):
-            for route, rows in self._routes(lengths):
-                chosen = [prompts[k] for k in rows], [greedy[k] for k in rows]
-                drawn = decoding.draw(route(self._tap), *chosen, sampling, ends)
-                found.update(zip(rows, drawn, strict=True))
-        return [found[k] for k in range(len(prompts))]
+            if is_tree:
+                return work([*range(len(prompts))])
+            if room:
+                lanes, logits = sampling.samples + 1, room.for_logits
+                shared = [len(prompt) * is_forest for prompt in prompts]
+                lengths = [
+                    s + lanes * (n - s + logits) for s, n in zip(shared, lengths, strict=True)
+                ]
+            may_pad = len(prompts) > 1 and longest <= self._longest_unscaled
+            return self._in_batches(lengths, work, is_forest or (may_pad and self._takes_padding))
 
     def read(self, sequences: Sequence[Tokens], lengths: Sequence[int]) -> list[torch.Tensor]:
         """The states of each sequence's last `length` tokens."""
         if not sequences:
             return []
         longest = max(map(len, sequences))
+
+        def work(rows: list[int]) -> list[torch.Tensor]:
+            return PlainPass(self._tap).read(
+                [sequences[k] for k in rows], [lengths[k] for k in rows]
+            )
+
         with inference(self._model):
-            if longest > self._longest_unscaled:
-                pairs = zip(sequences, lengths, strict=True)
-                return [PlainPass(self._tap).read([s], [length])[0] for s, length in pairs]
-            route = TreePass if longest <= self.longest_in_tree else PlainPass
-            return route(self._tap).read(sequences, lengths)
+            if self._room is None and longest <= self.longest_in_tree:
+                return TreePass(self._tap).read(sequences, lengths)
+            if self._room and longest <= min(self.longest_in_tree, _LONGEST_IN_A_ROW):
+                return self._read_forest(self._room, sequences, lengths)
+            return self._in_batches([*map(len, sequences)], work, longest <= self._longest_unscaled)
 
     def read_trial(self) -> torch.Tensor:
         """Its states after the first. Refuses a model that reads otherwise than it writes."""
@@ -103,16 +135,46 @@ class Runner:
     def _takes_padding(self) -> bool:
         return self._longest_unscaled > 4 and self._agrees(PlainPass, self._longest_unscaled)
 
-    def _routes(
-        self, lengths: list[int]
-    ) -> list[tuple[Callable[[Tap], decoding.Steps], list[int]]]:
-        if not lengths:
-            return []
-        longest = max(lengths)
-        if longest <= self.longest_in_tree:
-            return [(TreePass, [*range(len(lengths))])]
-        is_padded = len(lengths) > 1 and longest <= self._longest_unscaled and self._takes_padding
-        return [(PlainPass, rows) for rows in by_length(lengths, _TOKENS_TOGETHER * is_padded)]
+    @cached_property
+    def _longest_in_forest(self) -> float:
+        longest = self.longest_in_tree
+        return longest if longest and self._agrees(forest.ForestPass, longest) else 0
+
+    @cached_property
+    def _room(self) -> Room | None:
+        return Room(self._model) if self._tap.device.type == "cuda" else None
+
+    def _in_batches(
+        self, sizes: list[int], work: Callable[[list[int]], list[Result]], may_pad: bool
+    ) -> list[Result]:
+        if self._room and may_pad:
+            return self._room.run(sizes, work)
+        found: dict[int, Result] = {}
+        for rows in by_length(sizes, _TOKENS_TOGETHER * may_pad):
+            found.update(zip(rows, work(rows), strict=True))
+        return [found[k] for k in range(len(sizes))]
+
+    def _read_forest(
+        self, room: Room, sequences: Sequence[Tokens], lengths: Sequence[int]
+    ) -> list[torch.Tensor]:
+        pairs = [
+            (own[:-length], own[-length:]) for own, length in zip(sequences, lengths, strict=True)
+        ]
+        rows: dict[Tokens, list[list[Tokens]]] = defaultdict(list)
+        for prompt, answer in pairs:
+            own = rows[prompt]
+            if not own or sum(map(len, own[-1])) + len(answer) > _ANSWERS_IN_A_ROW:
+                own.append([])
+            own[-1].append(answer)
+        families = [(prompt, answers) for prompt, own in rows.items() for answers in own]
+        sizes = [len(prompt) + sum(map(len, answers)) for prompt, answers in families]
+        read = room.run(sizes, lambda chosen: forest.read(self._tap, [families[k] for k in chosen]))
+        found = {
+            (prompt, answer): states
+            for (prompt, answers), own in zip(families, read, strict=True)
+            for answer, states in zip(answers, own, strict=True)
+        }
+        return [found[pair] for pair in pairs]
 
     def _agrees(self, route: Callable[[Tap], decoding.Steps], limit: float) -> bool:
         """Whether a prompt gets, beside a longer one on this route, what it gets alone."""

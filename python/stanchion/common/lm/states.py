@@ -6,12 +6,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
 from stanchion._options import check_integer
+from stanchion.common.lm.batching import sent
 from stanchion.common.lm.loading import Model, decoder_blocks, input_device
+from stanchion.common.lm.products import quick_products
 
 
 class _ReachedError(Exception):
@@ -78,7 +79,8 @@ class Tap:
 
     def run(self, *, stop: bool, only_last: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
         """The (batch, tokens, width) states, and the model's output unless told to stop there."""
-        caught, _, output = catch(self.model, inputs, entering=self._blocks, stop=stop)
+        with quick_products(self.device):
+            caught, _, output = catch(self.model, inputs, entering=self._blocks, stop=stop)
         tokens = inputs["input_ids"]
         states = token_states(caught[0]) if caught else tokens.new_empty(*tokens.shape, 0)
         if only_last and states.ndim == 3:  # some models drop the other tokens early
@@ -88,4 +90,4 @@ class Tap:
         return states, output
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, device=self.device)
+        return values if isinstance(values, Tensor) else sent(values, self.device)

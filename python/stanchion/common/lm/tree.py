@@ -63,8 +63,11 @@ def attention_mask(
     sight: NDArray[np.bool_], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
     """The additive 4-D mask that shows each row of `sight` only the columns that it marks."""
-    mask = torch.zeros(1, 1, *sight.shape, dtype=dtype, device=device)
-    return mask.masked_fill_(torch.as_tensor(~sight, device=device), torch.finfo(dtype).min)
+    return additive_mask(torch.as_tensor(sight, device=device)[None, None], dtype)
+
+
+def additive_mask(sight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.full_like(sight, torch.finfo(dtype).min, dtype=dtype).masked_fill_(sight, 0)
 
 
 class _NodeCache(DynamicCache):

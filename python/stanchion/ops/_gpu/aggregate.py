@@ -10,22 +10,20 @@ from stanchion import _cpu
 from stanchion._triton.aggregate import squared_distances, trimmed_means, weighted_means
 from stanchion.ops._gpu.devices import launch_triton, upload
 
-_COLUMN_BYTES = 256  # that fit a thread's registers; a group with more rows is the CPU's
+_COLUMN_BYTES = 256  # that fit a thread's registers; a group with more rows is sorted by torch
 _DEPTH, _LEAST_PIECE, _MOST_PIECES = 32, 4096, 1024
-_SUMS_AT_ONCE = 2**23
+_SUMS_AT_ONCE, _SORTED_AT_ONCE = 2**23, 2**25
 
 
 def aggregate(
     vectors: torch.Tensor, members: Any, faulty: int, rule: str
 ) -> tuple[torch.Tensor, bool]:
     count, width = members.shape[1], vectors.shape[1]
-    if count * vectors.element_size() > _COLUMN_BYTES:
-        found, is_finite = _cpu.aggregate(vectors.numpy(force=True), members, faulty, rule)
-        return upload(found, vectors.device), is_finite
     results, is_finite = vectors.new_empty(len(members), width), True
-    # Nothing but the width decides the pieces, so a group has the same bits in any round.
-    piece_width = max(_LEAST_PIECE, triton.cdiv(width, _MOST_PIECES * _DEPTH) * _DEPTH)
     padded = max(4, triton.next_power_of_2(count))
+    # Up to 64 rows, only the width decides the pieces, so a group has the same bits in any round.
+    most_pieces = min(_MOST_PIECES, _MOST_PIECES * 64**2 // padded**2)
+    piece_width = max(_LEAST_PIECE, triton.cdiv(width, most_pieces * _DEPTH) * _DEPTH)
     step = max(1, _SUMS_AT_ONCE // (padded**2 * (width // piece_width + 1)))
     for first in range(0, len(members) if width else 0, step):
         groups = [group[group >= 0].tolist() for group in members[first : first + step]]
@@ -62,6 +60,11 @@ def _combine(
     vectors: torch.Tensor, recipes: list[Any], rule: str, padded: int, results: torch.Tensor
 ) -> bool:
     device, (groups, width) = vectors.device, results.shape
+    is_large = padded * vectors.element_size() > _COLUMN_BYTES
+    if is_large and rule != "geometric_median":
+        is_mixed = rule == "nnm_trimmed_mean"
+        pairs = zip(recipes, results, strict=True)
+        return sum(not _combine_large(vectors, r, is_mixed, result) for r, result in pairs) == 0
     lists = upload(_lists([recipe[0] for recipe in recipes], padded), device)
     sizes, weights = np.zeros((groups, 4), np.int64), np.zeros((groups, padded))
     mixes = np.zeros((groups, padded), np.int64 if padded > 32 else np.int32)
@@ -88,3 +91,25 @@ def _combine(
         num_warps=1,
     )
     return not is_spoilt.item()
+
+
+def _combine_large(
+    vectors: torch.Tensor, recipe: Any, is_mixed: bool, result: torch.Tensor
+) -> bool:
+    """As `trimmed_means`, by torch, in float64, which no setting turns into TF32."""
+    rows, trim, centre, mix, _ = recipe
+    count, device = len(rows), vectors.device
+    chosen, mixing = upload(rows, device), upload(mix.astype(np.float64), device)
+    scale, step = 0.25 / triton.next_power_of_2(count), _SORTED_AT_ONCE // count
+    are_finite = []
+    for block, place in zip(vectors.split(step, 1), result.split(step), strict=True):
+        values = block[chosen].double()
+        are_finite.append(values.isfinite().all())
+        origin = values[centre]
+        if is_mixed:
+            values = mixing @ (values * scale - origin * scale)
+        values = values.sort(0).values
+        middle, kept = values[count // 2], values[trim : count - trim]
+        mean = middle + (kept * scale - middle * scale).mean(0) / scale
+        place.copy_(origin + mean / (scale * mix[0].sum()) if is_mixed else mean)
+    return bool(torch.stack(are_finite).all())

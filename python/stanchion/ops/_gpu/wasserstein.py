@@ -16,8 +16,9 @@ from stanchion._triton.wasserstein import fill_costs
 from stanchion.ops._clouds import Namer, too_far_apart
 from stanchion.ops._gpu.devices import launch_cuda, launch_triton, upload
 
-MOST_POINTS = 512  # of a cloud; a pair with a larger one is the CPU's
+MOST_POINTS = 1024  # of a cloud; a pair with a larger one is the CPU's
 _COSTS_AT_ONCE = 2**26  # 640 MiB, with the flows
+_TILE, _SQUARES_AT_ONCE = 32, 2**26
 _ACCURACY = {torch.float32: 1e-7, torch.float64: 1e-11}
 
 Solver = Callable[[torch.Tensor, Any, torch.Tensor, int, torch.dtype], torch.Tensor]
@@ -120,6 +121,10 @@ def _distances(
     distances = torch.full((len(left),), torch.nan, dtype=torch.float64, device=device)
     fitting = np.flatnonzero(np.maximum(sizes[left], sizes[right]) <= MOST_POINTS)
     i, j = left[fitting], right[fitting]
+    blocks = points.split(max(1, _SQUARES_AT_ONCE // width))
+    squares = (
+        torch.cat([torch.linalg.vector_norm(b, dim=1, dtype=torch.float64) for b in blocks]) ** 2
+    )
     areas = sizes[i] * sizes[j]
     pairs = np.column_stack([starts[i], sizes[i], starts[j], sizes[j], areas.cumsum() - areas])
     bounds = pairs[:, 4].searchsorted(np.arange(_COSTS_AT_ONCE, areas.sum(), _COSTS_AT_ONCE))
@@ -128,11 +133,9 @@ def _distances(
             part[:, 4] -= part[0, 4]
             costs = distances.new_empty(int(part[-1, 4] + part[-1, 1] * part[-1, 3]))
             table = upload(part, device)
-            # Deeper tiles cost more to sum up at the end, which only wide clouds repay.
-            tuning = {"DEPTH": 8, "num_warps": 2} if width < 256 else {"DEPTH": 32, "num_warps": 8}
-            launch_triton(
-                fill_costs, len(part), points, table, costs, width, P=p, TILE=16, **tuning
-            )
+            strips = -(-int(part[:, 1].max()) // _TILE)
+            arguments = points, squares, table, costs, width, strips
+            launch_triton(fill_costs, len(part) * strips, *arguments, P=p, TILE=_TILE, DEPTH=16)
             distances[upload(numbers, device)] = solver(costs, part, table, p, points.dtype)
 
     # What is left is too large, or has a range of costs that only the CPU's solver can refine.

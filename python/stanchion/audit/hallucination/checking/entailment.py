@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from stanchion.audit.hallucination.checking.terms import Span
 from stanchion.common.lm.batching import by_length
 from stanchion.common.lm.loading import context_length, load_model
+from stanchion.common.lm.products import quick_products
 from stanchion.common.lm.states import catch
 
 _TOKENS_PER_PASS = 512
@@ -47,7 +48,7 @@ class Entailment:
 
     def infer(self, pairs: Sequence[tuple[str, str]], *, cut: bool = False) -> list[Inference]:
         """For each premise and claim. A pair that is too long is `cut`, or else refused."""
-        with self._lock, torch.inference_mode():
+        with self._lock, torch.inference_mode(), quick_products(self._model.device):
             found = self._infer(list(dict.fromkeys(pairs)), cut) if pairs else {}
         return [found[pair] for pair in pairs]
 

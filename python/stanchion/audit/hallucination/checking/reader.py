@@ -14,6 +14,7 @@ from stanchion._arrays import Floats
 from stanchion.audit.hallucination.checking.terms import Span
 from stanchion.common.lm.batching import Tokens
 from stanchion.common.lm.loading import cache_argument, input_device, load_model
+from stanchion.common.lm.products import quick_products
 from stanchion.common.lm.prompter import Prompter
 from stanchion.common.lm.states import catch
 
@@ -40,7 +41,7 @@ class Reader:
         tokens, (answer, spans) = self._prompter.prompt(messages), self._prompter.answer(text)
         shown = slice(*self._prompter.last_message(messages)[0])
         attentions = [layer.self_attn for layer in self._body.layers]
-        with self._lock:
+        with self._lock, quick_products(self._device):
             # The prompt's last token is read with the answer, as it predicts the answer's first.
             if tokens != self._prompt:
                 self._prompt, self._cache = (), DynamicCache()

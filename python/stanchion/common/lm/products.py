@@ -1,0 +1,57 @@
+"""Linear layers through oneDNN, while a model in float32 reads on a CPU.
+
+torch gives them to MKL, which is slow for a few rows, and leaves out AVX-512 on AMD's chips.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_LEAST_WEIGHTS = 2**17  # below this, the longer way to the product costs more than it saves
+_FEW_ROWS = 32  # up to here, it is quicker with the two sides exchanged
+
+
+def quick_products(device: torch.device) -> AbstractContextManager[Any]:
+    """It holds for this thread alone, and leaves the model as it is."""
+    is_there = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    is_wanted = device.type == "cpu" and is_there and is_plain and torch.backends.mkldnn.enabled
+    return _Products() if is_wanted else nullcontext()
+
+
+class _Products(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        is_ours = func is torch.nn.functional.linear and not kwargs and _suit(*args)
+        return _linear(*args) if is_ours else func(*args, **kwargs or {})
+
+
+def _suit(*tensors: Tensor | None) -> bool:
+    inputs, weight = tensors[:2]
+    assert inputs is not None
+    assert weight is not None
+    are_plain = all(
+        type(each) in (Tensor, torch.nn.Parameter) and each.dtype == torch.float32 and each.is_cpu
+        for each in tensors
+        if each is not None
+    )
+    is_large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS and inputs.numel() > 0
+    return are_plain and is_large and weight.is_contiguous() and not torch.is_grad_enabled()
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows, multiply = inputs.reshape(-1, inputs.shape[-1]), torch.ops.mkldnn._linear_pointwise
+    if len(rows) <= _FEW_ROWS and bias is None:
+        result: Tensor = multiply(weight, rows.contiguous(), None, "none", [], "").T.contiguous()
+    else:
+        result = multiply(rows, weight, bias, "none", [], "")
+    return result.view(*inputs.shape[:-1], -1)
