@@ -54,4 +54,5 @@ def contest(folder: Path, rows: int, width: int) -> Contest:
         rounds=3,
         operations=lambda _: 4 * rows * width**2,  # one product to fit, and one to apply
         errors=errors,
+        targets={"SciPy": 1.2},
     )

@@ -22,7 +22,7 @@ PACKAGES = ("numpy", "torch", *(["byzfl"] if _BYZFL else []))
 NNM, TRIMMED = "nnm_trimmed_mean", "trimmed_mean"
 # Rule, rows, columns, faulty rows, peers of each row in a whole round, rounds, and the target.
 CASES = [
-    (NNM, 16, 1_000_000, 5, 0, 7, 12),
+    (NNM, 16, 1_000_000, 5, 0, 7, 16),
     (TRIMMED, 16, 1_000_000, 5, 0, 7, 20),
     (NNM, 32, 1_000_000, 10, 0, 3, 0),
     (TRIMMED, 32, 1_000_000, 10, 0, 3, 0),

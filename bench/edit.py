@@ -61,7 +61,7 @@ def run(_: Namespace) -> Iterator[Result]:
     yield hold(partial(usual, "float64", 1, 20, reads=True))
     for reads in (False, True):
         yield hold(partial(against_dense_solve, 3072, 768, reads))
-    yield hold(partial(usual, "float64", 100, 3, floor=False))
+    yield hold(partial(usual, "float64", 100, 3, floor=False, targets={"torch": 1.5}))
     yield hold(partial(contest, 14336, 4096, "float64", 1, 4))
 
 

@@ -4,7 +4,7 @@ GPU hosts are often offline. Random weights give true times and memory, and say 
 """
 
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ EMBEDDINGS = 200_000, 1024
 ROUNDS = 2
 
 Rows = list[dict[str, Any]]
-Contenders = dict[str, Callable[[Any], Any]]
+Contenders = Mapping[str, Callable[[Any], Any]]
 
 
 def llama(size: str, gpu: torch.device) -> tuple[Any, Any]:
@@ -72,7 +72,9 @@ def words(rng: np.random.Generator, characters: int) -> str:
 def made_up_rows(count: int, context: int, samples: int, seed: int) -> Rows:
     """The length of the context, and of given samples, is in characters. 0 is for none."""
     rng = np.random.default_rng(seed)
-    rows: Rows = [{"question": words(rng, context + rng.integers(15, 30))} for _ in range(count)]
+    rows: Rows = [
+        {"question": words(rng, context + int(rng.integers(15, 30)))} for _ in range(count)
+    ]
     for row in rows if samples else ():
         row["samples"] = [words(rng, samples) for _ in range(SAMPLES)]
     return rows

@@ -18,7 +18,7 @@ CASES = [
     (10_000, 12, 3, 0, 10),
     (10_000, 32, 8, 0, 6),
     (10_000, 64, 16, 0, 4),
-    (1, 100_000, 512, 0, 1.5),
+    (1, 100_000, 512, 0, 1.1),
     (1, 100_000, 512, 2, 0),
 ]
 
@@ -63,5 +63,5 @@ def contest(count: int, rows: int, width: int, zeros: int = 0, target: float = 0
         peers=peers,
         floor=lambda pair: pair[0].mT @ pair[1],
         errors=errors,
-        targets={"SciPy" if count == 1 else FASTEST: target} if target else {},
+        targets={FASTEST: target} if target else {},
     )

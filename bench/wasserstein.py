@@ -16,7 +16,12 @@ PACKAGES = ("numpy", "POT")
 CLOUDS = 10
 # Mean tokens, width, and prompts per call.
 CASES = [(8, 128, 128), (32, 128, 48), (128, 128, 8), (512, 128, 2), (32, 4096, 12), (128, 4096, 4)]
-TARGETS = {(8, 128): 50, (32, 128): 10, (128, 128): 5}
+TARGETS: dict[tuple[int, int], dict[str, float]] = {
+    (8, 128): {"POT": 50},
+    (32, 128): {"POT": 35},
+    (128, 128): {"POT": 16},
+    (128, 4096): {"POT in threads": 4},
+}
 
 Groups = list[list[np.ndarray]]
 
@@ -78,5 +83,5 @@ def contest(tokens: int, width: int, prompts: int) -> Contest:
         per=pairs,
         operations=lambda _: pairs * 2 * tokens**2 * width,  # the costs, and no solver at all
         errors=errors,
-        targets={"POT": TARGETS[tokens, width]} if (tokens, width) in TARGETS else {},
+        targets=TARGETS.get((tokens, width), {}),
     )

@@ -63,6 +63,18 @@ def procrustes(rng):
     return found
 
 
+def large_inputs(rng):
+    """Those that take the bounds and the coarse simplex, and the blocked product."""
+    width, rows = size(rng) + 60, size(rng) * int(rng.choice([1, 70]))
+    x, y = (numbers(rng, 16 * int(rng.integers(1, 4)), width) for _ in range(2))
+    distances = ops.wasserstein_matrix([x, y, numbers(rng, size(rng) + 7, width)])
+    close(distances[:2, :2], ops.wasserstein_matrix([x, y], backend="reference"))
+    a, b = (numbers(rng, rows, n).astype(np.float32) for n in (width, size(rng) * 5))
+    maps = ops.procrustes(a, b), ops.procrustes(a, b, backend="reference")
+    close(*((a @ each * b).sum() for each in maps), 1e-3)
+    return np.append(distances, maps[0])
+
+
 def gittins(rng):
     count, samples = size(rng) * 4, size(rng) * int(rng.choice([1, 9]))
     costs, ages = abs(numbers(rng, count, samples)), abs(numbers(rng, count, size(rng, 5)))
@@ -121,7 +133,7 @@ def simulator(rng):
     return found.ttlt
 
 
-KERNELS = [wasserstein, procrustes, gittins, aggregate, edit, bellman, simulator]
+KERNELS = [wasserstein, procrustes, large_inputs, gittins, aggregate, edit, bellman, simulator]
 
 
 def result(kernel, seed):
@@ -144,4 +156,4 @@ def check(kernel, seeds=SEEDS):
 if __name__ == "__main__":
     for each in KERNELS:
         check(each)
-    print(f"{len(KERNELS)} kernels hold on {ops.instruction_set()}")
+    print(f"All kernels hold on {ops.instruction_set()}")

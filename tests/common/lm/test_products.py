@@ -16,6 +16,14 @@ def test_a_linear_layer_gives_what_float64_does(shape, bias):
     torch.testing.assert_close(found, layer.double()(inputs.double()).float())
 
 
+def test_weights_that_lie_the_other_way_give_it_too():
+    torch.manual_seed(0)
+    parts = torch.randn(500), torch.randn(40, 400), torch.randn(400, 500) / 20
+    with torch.no_grad(), quick_products(CPU):
+        found = torch.addmm(*parts)
+    torch.testing.assert_close(found, torch.addmm(*(part.double() for part in parts)).float())
+
+
 def test_gradients_still_flow():
     layer = torch.nn.Linear(400, 500)
     with torch.no_grad(), quick_products(CPU), torch.enable_grad():

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 _LEAST_WEIGHTS = 2**17  # below this, the longer way to the product costs more than it saves
 _FEW_ROWS = 32  # up to here, it is quicker with the two sides exchanged
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def quick_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -31,8 +32,13 @@ class _Products(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        is_ours = func is torch.nn.functional.linear and not kwargs and _suit(*args)
-        return _linear(*args) if is_ours else func(*args, **kwargs or {})
+        if func is torch.nn.functional.linear and not kwargs and _suit(*args):
+            return _linear(*args)
+        # GPT-2's layers, whose weights lie the other way. With AVX2 alone, MKL is ahead there.
+        is_layer = func is torch.addmm and not kwargs and _HAS_AVX512 and len(args) == 3
+        if is_layer and _suit(*args[1:], args[0]) and args[0].shape == args[2].shape[1:]:
+            return _linear(args[1], args[2].T, args[0])
+        return func(*args, **kwargs or {})
 
 
 def _suit(*tensors: Tensor | None) -> bool:

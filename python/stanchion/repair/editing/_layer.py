@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers.pytorch_utils import Conv1D
 
 from stanchion import _cpu, ops
 from stanchion._arrays import Placement
@@ -74,7 +75,7 @@ class Layer:
         is_plain = base.dtype == np.float32 and base.flags.c_contiguous
         if is_plain and isinstance(state := solver._state, _cpu.EditSolver64):
             total = _empty_like(torch.from_numpy(base))
-            state.write_sum(base, total.numpy(), as_matrix(self._site, base) is not base)
+            state.write_sum(base, total.numpy(), isinstance(self._site, Conv1D))
             if self._saved_as == self.base.dtype == total.dtype and self.base.is_cpu:
                 self.edited = total
             else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stanchion.common.lm.batching import passes
+from stanchion.common.lm.products import quick_products
 from stanchion.common.lm.tree import TokenTree
 from stanchion.repair.editing._network import Inputs, Network, states_of
 from stanchion.repair.editing._prompts import Line, Request
@@ -52,7 +53,7 @@ class Ascent:
         for batch in self._passes:
             # Blocks of other kinds may hand more than their output to later ones.
             below = [layer - 1] if layer - 1 > batch.kept[0] and network.is_additive else []
-            with network.resumed_after(*batch.kept):
+            with network.resumed_after(*batch.kept), quick_products(network.model.device):
                 outputs, inputs = network.read(
                     batch.inputs(), [*below, network.shifted_at(layer)], [layer]
                 )
