@@ -26,37 +26,37 @@ JOBS = (
     "value_iteration",
 )
 NAMES = (*KERNELS, *JOBS, "bindings", "scaling")
-ON_REQUEST = ("gpu",)
+ON_REQUEST = ("gpu_kernels", "gpu_jobs")  # "gpu" is both
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench")
-    known = ", ".join(NAMES + ON_REQUEST)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {known}; by default not gpu")
+    known = ", ".join([*NAMES, "gpu", *ON_REQUEST])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {known}; by default no GPU")
     parser.add_argument("--rows", type=Path, nargs="+", help="tables for the detector to score")
     parser.add_argument("--answers", type=Path, nargs="+", help="tables of long answers to check")
     parser.add_argument("--facts", type=Path, help="a table of facts for the editor")
     parser.add_argument("--trace", type=Path, help="for the simulator, in order of arrival")
     parser.add_argument("--output", type=Path, default=Path("out/bench"), help="a folder")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*NAMES, *ON_REQUEST}:
+    names = [part for name in options.names for part in (ON_REQUEST if name == "gpu" else [name])]
+    if unknown := set(names) - {*NAMES, *ON_REQUEST}:
         parser.error(f"NAME must be one of {known}, got {', '.join(unknown)}")
 
     # A run of some names replaces only their part of an earlier one.
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "results.json"
     parts = json.loads(path.read_text()) if path.exists() else {}
-    for name in options.names or NAMES:
+    for name in names or NAMES:
         print(f"Measuring {name}", file=sys.stderr)
         module = import_module(f"bench.{name}")
-        parts[name] = {
-            "machine": _machine(),
-            "versions": {package: version(package) for package in module.PACKAGES},
-            "results": [asdict(result) for result in module.run(options)],
-        }
-        path.write_text(json.dumps(parts, indent=1, ensure_ascii=False) + "\n")
-        (options.output / "table.md").write_text(report.markdown(table_rows(parts)))
-    report.show(table_rows({name: parts[name] for name in options.names or NAMES}))
+        versions = {package: version(package) for package in module.PACKAGES}
+        parts[name] = {"machine": _machine(), "versions": versions, "results": []}
+        for result in module.run(options):  # each is saved, since a GPU's time may run out
+            parts[name]["results"].append(asdict(result))
+            path.write_text(json.dumps(parts, indent=1, ensure_ascii=False) + "\n")
+            (options.output / "table.md").write_text(report.markdown(table_rows(parts)))
+    report.show(table_rows({name: parts[name] for name in names or NAMES}))
 
 
 def table_rows(parts: dict[str, Any]) -> list[Result]:

@@ -3,9 +3,12 @@
 GPU hosts are often offline. Random weights give true times and memory, and say nothing of quality.
 """
 
+import gc
 import string
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +26,7 @@ from stanchion.audit.hallucination._settings import SAMPLES
 from stanchion.common.lm.loading import decoder_blocks
 from stanchion.common.lm.states import catch
 
+PACKAGES = ("torch", "transformers", "triton")
 # Llama's width, MLP, layers, heads and heads of keys.
 SHAPES = {"8B": (4096, 14336, 32, 32, 8), "1B": (2048, 8192, 16, 32, 8)}
 VOCABULARY = 128_256
@@ -38,6 +42,15 @@ ROUNDS = 2
 
 Rows = list[dict[str, Any]]
 Contenders = Mapping[str, Callable[[Any], Any]]
+
+
+def run(_: Namespace) -> Iterator[Result]:
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    for case in CASES:
+        for result in case(gpu):
+            yield replace(result, job=f"{result.job} on {torch.cuda.get_device_name(gpu)}")
+        gc.collect()  # the case's model, which hooks keep alive
+        torch.cuda.empty_cache()
 
 
 def llama(size: str, gpu: torch.device) -> tuple[Any, Any]:

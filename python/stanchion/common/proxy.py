@@ -5,11 +5,10 @@ import json
 import logging
 import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
-    contextmanager,
     nullcontext,
     suppress,
 )
@@ -23,18 +22,20 @@ from yarl import URL
 
 from stanchion._options import check_integer, check_number
 from stanchion.common.events import Splitter, event_of
+from stanchion.common.relaying import (
+    MAX_REPLY_BYTES,
+    Headers,
+    RefusalError,
+    is_stream,
+    passed_on,
+    too_long,
+    upstream_faults,
+)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-Headers = list[tuple[str, str]]
 
-MAX_REPLY_BYTES = 2**26  # of a reply that is held whole
 HELD_BYTES = 2**28  # of all bodies and unread replies together
 _MOST_UNREAD = 2**24  # bytes of one reply
-# These describe one connection or one encoding of the body, and so are not passed on.
-_OWN_HEADERS = {
-    *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
-    *("host", "content-length", "content-encoding", "accept-encoding", "proxy-authorization"),
-}
 _SECONDS_BETWEEN_TICKS, _SECONDS_TO_CATCH_UP = 300, 2
 
 
@@ -65,18 +66,6 @@ def base_of(upstream: str) -> str:
         # It is not repeated, because it may hold a password.
         raise ValueError("upstream must be such as http://127.0.0.1:8000, with no credentials")
     return str(url).rstrip("/").removesuffix("/v1")
-
-
-class RefusalError(Exception):
-    """Ends a request with this status or, if its stream has begun, with an error event."""
-
-    def __init__(self, status: int, kind: str, message: str) -> None:
-        self.status, self.kind = status, kind
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": None}}
-
-
-class UnreachedError(RefusalError):
-    """No connection was made, so nothing of the request was sent."""
 
 
 class Proxy:
@@ -249,7 +238,7 @@ class Proxy:
         upstream: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """The upstream's reply, once its headers have come."""
-        with _upstream_faults():
+        with upstream_faults():
             async with asyncio.timeout(self.limits.timeout):
                 reply = await self.session.request(
                     request.method,
@@ -264,7 +253,7 @@ class Proxy:
     async def pieces(self, reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         """As they come. The last is empty."""
         while True:
-            with _upstream_faults():
+            with upstream_faults():
                 async with asyncio.timeout(self.limits.timeout):
                     piece = await reply.content.readany()
             yield piece
@@ -326,47 +315,12 @@ class Proxy:
             return await self.relay(request, reply, self.pieces(reply))
 
 
-def is_stream(reply: aiohttp.ClientResponse) -> bool:
-    return reply.content_type == "text/event-stream"
-
-
-def answered(reply: aiohttp.ClientResponse, content: bytes) -> web.Response:
-    return web.Response(body=content, status=reply.status, headers=passed_on(reply.headers))
-
-
-def passed_on(headers: Mapping[str, str]) -> Headers:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _OWN_HEADERS]
-
-
-def broken_off() -> RefusalError:
-    return RefusalError(502, "upstream_failed", "the upstream failed before its reply's end")
-
-
-def too_long() -> RefusalError:
-    return RefusalError(502, "upstream_failed", f"a reply may have {MAX_REPLY_BYTES} bytes")
-
-
 def _full() -> RefusalError:
     return RefusalError(429, "queue_full", "the queue is full; try again later")
 
 
 def _outcome_of(status: int) -> str:
     return "answered" if status < 400 else "upstream_refused"
-
-
-@contextmanager
-def _upstream_faults() -> Iterator[None]:
-    try:
-        yield
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        message = f"the upstream failed: {type(error).__name__}"
-        raise UnreachedError(502, "upstream_failed", message) from None
-    except TimeoutError:
-        message = "the upstream sent nothing for too long"
-        raise RefusalError(504, "upstream_stalled", message) from None
-    except aiohttp.ClientError as error:
-        message = f"the upstream failed: {type(error).__name__}"
-        raise RefusalError(502, "upstream_failed", message) from None
 
 
 def _without_details() -> logging.Logger:

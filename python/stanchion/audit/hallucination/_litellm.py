@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stanchion.audit.hallucination._guard import Check
 from stanchion.audit.hallucination._replies import WITHHELD, Body
-from stanchion.common.proxy import RefusalError
+from stanchion.common.relaying import RefusalError
 
 UNSEEN = Check(
     flagged=True, error="its prompt is unknown; the guardrail's mode must be [pre_call, post_call]"

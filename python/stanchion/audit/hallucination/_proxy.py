@@ -19,7 +19,8 @@ from stanchion.audit.hallucination._telemetry import in_the_trace_of
 from stanchion.common import proxy
 from stanchion.common.events import Splitter
 from stanchion.common.lm.server import ChatServer
-from stanchion.common.proxy import Limits, Proxy, RefusalError
+from stanchion.common.proxy import Limits, Proxy
+from stanchion.common.relaying import RefusalError
 
 _SECONDS = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
 _LIMITS_OF_LENGTH = ("max_completion_tokens", "max_tokens")

@@ -41,13 +41,10 @@ class _Products(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _suit(*tensors: Tensor | None) -> bool:
-    inputs, weight = tensors[:2]
-    assert inputs is not None
-    assert weight is not None
+def _suit(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     are_plain = all(
         type(each) in (Tensor, torch.nn.Parameter) and each.dtype == torch.float32 and each.is_cpu
-        for each in tensors
+        for each in (inputs, weight, bias)
         if each is not None
     )
     is_large = weight.ndim == 2 and weight.numel() >= _LEAST_WEIGHTS and inputs.numel() > 0

@@ -15,15 +15,8 @@ import aiohttp
 import prometheus_client as prometheus
 from aiohttp import web
 
-from stanchion.common.proxy import (
-    Limits,
-    Proxy,
-    UnreachedError,
-    answered,
-    broken_off,
-    is_stream,
-    passed_on,
-)
+from stanchion.common.proxy import Limits, Proxy
+from stanchion.common.relaying import UnreachedError, answered, broken_off, is_stream, passed_on
 from stanchion.serve.scheduling._admission import Admission
 from stanchion.serve.scheduling._embedders import hashed_words
 from stanchion.serve.scheduling._histories import Histories

@@ -1,6 +1,6 @@
 """The GPU kernels against torch on the same GPU, and transport against POT's loop on one core.
 
-GPU hosts often lack POT. The CPU kernel is timed in any case. Whole jobs follow the kernels.
+GPU hosts often lack POT. The CPU kernel is timed in any case.
 """
 
 from argparse import Namespace
@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from bench import edit, gpu_jobs, measure, wasserstein
+from bench import edit, measure, wasserstein
 from bench.contest import Result, speed_ups
 from stanchion import ops
 
@@ -40,8 +39,8 @@ def run(_: Namespace) -> Iterator[Result]:
         partial(aggregate, 16, 100_000_000),
         *(partial(edits, 14336, 4096, dtype) for dtype in ("float64", "float32")),
     ]
-    kernels = (case(gpu) for case in cases)
-    for result in chain(kernels, *(case(gpu) for case in gpu_jobs.CASES)):
+    for case in cases:
+        result = case(gpu)
         yield replace(result, job=f"{result.job} on {torch.cuda.get_device_name(gpu)}")
         torch.cuda.empty_cache()
 
