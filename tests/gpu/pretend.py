@@ -52,6 +52,8 @@ class PretendGpu(TorchFunctionMode):
         options, name = dict(kwargs or {}), function.__name__
         if name == "__get__" and function.__self__ is torch.Tensor.device:
             return _where(args[0])
+        if name == "__get__" and function.__self__ is torch.Tensor.is_cpu:
+            return not _is_there(args[0])
         if name == "__get__" and function.__self__ is torch.Tensor.is_cuda:
             return _is_there(args[0])
         if name in ("to", "cpu", "cuda"):

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import requests
 
-from stanchion.serve.scheduling import LengthPredictor, replay
+from stanchion.serve.scheduling import LengthPredictor, _replay, replay
 from tests.proxies import KEY, starter
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of plain completions
@@ -330,3 +330,17 @@ def test_a_replay_measures_a_real_engine(llama_server, write_rows, stanchion):
         "schedule", "replay", write_rows(rows), "--server", llama_server, "--seeds", 2
     )
     assert (code, "A run had 5 requests" in out) == (0, True)
+
+
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_replay_gives_each_prompt_its_own_limit(write_rows, is_timed):
+    rows = [{"prompt": f"Say {k}", "max_tokens": k or None} for k in range(7)]
+    for k, row in enumerate(rows if is_timed else []):  # the request with no output is left out
+        row |= {"arrival": -k, "input_tokens": 2, "output_tokens": int(k != 3)}
+    bodies, _ = _replay._read(write_rows(rows), 10, 99)
+    assert len(bodies) == 6
+    for body in bodies:
+        assert body["max_tokens"] == (int(body["messages"][0]["content"][-1]) or 99)
+    rows[1]["max_tokens"] = 0
+    with pytest.raises(ValueError, match="line 2: max_tokens must be a whole number above 0"):
+        _replay._read(write_rows(rows), 10, 99)

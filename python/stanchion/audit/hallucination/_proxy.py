@@ -16,7 +16,7 @@ from stanchion.audit.hallucination import _litellm, _replies
 from stanchion.audit.hallucination._guard import Check, Drawing, Guard
 from stanchion.audit.hallucination._replies import UNREADABLE, Body, Stream
 from stanchion.audit.hallucination._telemetry import in_the_trace_of
-from stanchion.common import proxy
+from stanchion.common import relaying
 from stanchion.common.events import Splitter
 from stanchion.common.lm.server import ChatServer
 from stanchion.common.proxy import Limits, Proxy
@@ -59,10 +59,10 @@ class GuardProxy(Proxy):
         async with self.forwarded(request, data) as reply:
             if reply.status != 200:
                 return await self.relay(request, reply, self.pieces(reply))
-            if proxy.is_stream(reply):
+            if relaying.is_stream(reply):
                 if not self._blocks:
                     return await self.relay(request, reply, self._annotated(reply, judge))
-                return proxy.answered(reply, await self._once_judged(reply, judge))
+                return relaying.answered(reply, await self._once_judged(reply, judge))
             content = await self.whole(self.pieces(reply))
         if not (completion := _replies.parsed(content)) or not completion.get("choices"):
             self._verdicts.labels("unjudged").inc()
@@ -74,18 +74,18 @@ class GuardProxy(Proxy):
         if withheld:  # other fields may repeat the text, as llama.cpp's `__verbose` does
             completion = {k: v for k, v in completion.items() if k in _replies.STANDARD}
         completion["stanchion"] = _replies.verdict_of(checks, withheld)
-        return proxy.answered(reply, json.dumps(completion).encode())
+        return relaying.answered(reply, json.dumps(completion).encode())
 
     async def _read(self, reply: aiohttp.ClientResponse, stream: Stream) -> AsyncIterator[bytes]:
         size = 0
         async for events in self.events(reply):
-            if (size := size + sum(map(len, events))) > proxy.MAX_REPLY_BYTES:
-                raise proxy.too_long()
+            if (size := size + sum(map(len, events))) > relaying.MAX_REPLY_BYTES:
+                raise relaying.too_long()
             yield b"".join(map(stream.read, events))
             if stream.is_done:
                 break
         if not (stream.has_ended or stream.has_failed):
-            raise proxy.broken_off()
+            raise relaying.broken_off()
 
     async def _annotated(self, reply: aiohttp.ClientResponse, judge: Any) -> AsyncIterator[bytes]:
         async for piece in self._read(reply, stream := Stream()):
@@ -97,7 +97,7 @@ class GuardProxy(Proxy):
     async def _once_judged(self, reply: aiohttp.ClientResponse, judge: Any) -> bytes:
         content = await self.whole(self._read(reply, stream := Stream()))
         if stream.has_failed or stream.is_unreadable:
-            raise proxy.broken_off()
+            raise relaying.broken_off()
         checks = await judge(stream.messages())
         if withheld := self._withheld(checks):
             content = b"".join(_replies.without(Splitter().feed(content), withheld))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,17 +40,19 @@ class Fit:
     ) -> Self:
         count, width = pairs.moments.count, min(pairs.moments.xy.shape)
         rigidity = None
+        trained = cache(lambda center: Fitter(pairs.training_moments, center=center))
         if pairs.held_out:
             require_related(pairs.new, pairs.old)
-            plain = Fitter(pairs.training_moments, center=True).fit(Recipe())
-            warn_if_partly_shuffled(pairs, plain)
-            rigidity = measure_rigidity(pairs)
+            warn_if_partly_shuffled(pairs, trained(True).fit(Recipe()))
+            rigidity = measure_rigidity(pairs, trained(False))
         if count < width:
             warnings.warn(
                 f"{count:,} pairs do not determine a map of {width:,} dimensions; use more",
                 stacklevel=4,
             )
-        choice = choose(pairs, recipes, try_mlp=try_mlp, try_nothing=try_nothing, seed=seed)
+        choice = choose(
+            pairs, recipes, trained, try_mlp=try_mlp, try_nothing=try_nothing, seed=seed
+        )
         damping = Damping.of(pairs, choice.map, choice.agreement)
         return cls(count, choice, rigidity, Signature.of(pairs), damping, Lengths.of(pairs))
 

@@ -52,7 +52,7 @@ class Map:
         y += self.offset
         if self.hidden is not None and self.hidden_offset is not None:
             y += np.maximum(x @ self.hidden + self.hidden_offset, 0) @ self.output
-        return rescaled(y)
+        return rescaled(y, out=y)
 
     def on_gpu(self, work: Placement) -> Callable[[Array], Array]:
         """The same for tensors. In float64, which no setting turns into TF32."""

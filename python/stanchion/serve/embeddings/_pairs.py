@@ -36,7 +36,9 @@ class Moments:
             xx, xy, yy = map(HOST.place, (a.T @ a, a.T @ b, b.T @ b))
         else:
             xx, xy, yy = map(_cpu.cross_product, (x, x, y), (x, y, y))
-        return cls(len(x), x.sum(0, np.float64), y.sum(0, np.float64), xx, xy, yy, work)
+        ones = np.ones((len(x), 1), np.float32)
+        (sum_x,), (sum_y,) = _cpu.cross_product(ones, x), _cpu.cross_product(ones, y)
+        return cls(len(x), sum_x, sum_y, xx, xy, yy, work)
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         names = "count", "x", "y", "xx", "xy", "yy"

@@ -40,9 +40,10 @@ class PairsNeeded:
     bound: int | None
 
 
-def measure_rigidity(pairs: Pairs) -> Rigidity:
+def measure_rigidity(pairs: Pairs, fitter: Fitter) -> Rigidity:
+    """`fitter` has the training moments, not centred."""
     training, count = pairs.training_moments, pairs.held_out
-    fitter, new, old = Fitter(training, center=False), pairs.new[:count], pairs.old[:count]
+    new, old = pairs.new[:count], pairs.old[:count]
     rigid, free = (
         np.einsum("ij,ij->i", fitted(new), old, dtype=np.float64)
         for fitted in (fitter.fit(Recipe()), fitter.free_map())

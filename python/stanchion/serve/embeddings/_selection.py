@@ -1,6 +1,6 @@
 """Chooses a map by how clearly each held-out query finds its own item in the old space."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,9 +24,18 @@ class Choice:
 
 
 def choose(
-    pairs: Pairs, recipes: Sequence[Recipe], *, try_mlp: bool, try_nothing: bool, seed: int
+    pairs: Pairs,
+    recipes: Sequence[Recipe],
+    trained: Callable[[bool], Fitter],
+    *,
+    try_mlp: bool,
+    try_nothing: bool,
+    seed: int,
 ) -> Choice:
-    """`recipes` run from the simplest, which wins a tie, and stands if nothing can be held out."""
+    """`recipes` run from the simplest, which wins a tie, and stands if nothing can be held out.
+
+    `trained` gives the fitter of the training moments, centred or not.
+    """
     count = pairs.held_out
 
     def on_all(recipe: Recipe) -> Map:
@@ -35,15 +44,14 @@ def choose(
 
     if not count:
         return Choice(str(recipes[0]), {}, on_all(recipes[0]), np.zeros(0, np.float32))
-    old, training = pairs.old[:count], pairs.training_moments
+    old = pairs.old[:count]
     ceiling = np.maximum(_contrasts(old, old), 1e-9)
-    fitters = {center: Fitter(training, center=center) for center in {r.center for r in recipes}}
     scores: dict[Recipe | None, Vectors] = {}
     shifts: dict[Recipe | None, Vectors] = {}
     slopes: dict[Recipe | None, float] = {}
 
     def attempt(recipe: Recipe | None) -> None:
-        fitted = fitters[recipe.center].fit(recipe) if recipe else identity(pairs.old.shape[1])
+        fitted = trained(recipe.center).fit(recipe) if recipe else identity(pairs.old.shape[1])
         if recipe and recipe.mlp:
             fitted = with_mlp(fitted, pairs.new[count:], pairs.old[count:], seed)
         queries = fitted(pairs.new[:count])

@@ -125,7 +125,7 @@ def spread_rows(name: str, rows: NDArray[Any]) -> NDArray[np.float32]:
     return unit_rows(name, rows, slice(None, None, max(1, len(rows) // 500)))
 
 
-def rescaled(rows: Vectors) -> Vectors:
+def rescaled(rows: Vectors, out: Vectors | None = None) -> Vectors:
     """To unit length. A zero row stays zero."""
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    return np.asarray(rows / np.maximum(lengths, 1e-30)[:, None])
+    return np.asarray(np.divide(rows, np.maximum(lengths, 1e-30)[:, None], out=out))

@@ -16,7 +16,7 @@ from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row, count_of, key_of, required, text_of
-from stanchion.common.files.tables import parse_rows, read_table
+from stanchion.common.files.tables import parse_rows, read_table, require_no_total
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, mean_of_runs
 from stanchion.serve.scheduling._hardware import Hardware
@@ -145,6 +145,7 @@ def _read(path: Path, most: int, max_tokens: int) -> tuple[list["Body"], Floats 
             ]
     else:
         listed = [*parse_rows("trace", path, request, ["prompt"])]
+        require_no_total(path, [[options["max_tokens"] for _, options in listed]])
         rows = np.random.default_rng(0).permutation(len(listed))[: 2 * min(most, len(listed) // 2)]
         asked = [listed[k] for k in rows]
     if len(asked) < 4 or (times is not None and not np.ptp(times)):
