@@ -36,7 +36,7 @@ class _Products(TorchFunctionMode):
             return _linear(*args)
         # GPT-2's layers, whose weights lie the other way. With AVX2 alone, MKL is ahead there.
         is_layer = func is torch.addmm and not kwargs and _HAS_AVX512 and len(args) == 3
-        if is_layer and _suit(*args[1:], args[0]) and args[0].shape == args[2].shape[1:]:
+        if is_layer and _suit(args[1], args[2], args[0]) and args[0].shape == args[2].shape[1:]:
             return _linear(args[1], args[2].T, args[0])
         return func(*args, **kwargs or {})
 
