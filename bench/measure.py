@@ -103,6 +103,7 @@ def product_operations(call: Callable[[Any], Any], argument: Any) -> float:
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
+    plain_products = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with plain_products, FlopCounterMode(display=False) as counter:
         call(argument)
     return float(counter.get_total_flops())

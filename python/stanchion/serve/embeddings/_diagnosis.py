@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
-from scipy import linalg
 
 from stanchion.serve.embeddings._maps import Map
 from stanchion.serve.embeddings._pairs import Pairs
@@ -108,7 +107,9 @@ def _own_directions(pairs: Pairs) -> Vectors | None:
         return None
     width = len(moments.xx)
     floor = 0.02 * moments.count / width * np.eye(width)  # or rounding would decide
-    directions = linalg.eigh(moments.xx + floor, moments.xx + moments.yy + 2 * floor)[1]
+    # Not SciPy's generalised `eigh`: its BLAS has threads of its own, which contend with NumPy's.
+    whitener = np.linalg.inv(np.linalg.cholesky(moments.xx + moments.yy + 2 * floor))
+    directions = whitener.T @ np.linalg.eigh(whitener @ (moments.xx + floor) @ whitener.T)[1]
     most = max(1, min(4 * _DIRECTIONS, width // 4))
     own = np.array([directions[:, -most:], directions[:, :most]], np.float32)
     new, old = (_leanings(rows[:count], own) for rows in (pairs.new, pairs.old))

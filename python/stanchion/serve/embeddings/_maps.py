@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from stanchion import ops
 from stanchion._arrays import HOST, Array, Placement
@@ -116,7 +115,7 @@ class Fitter:
         """Going only half the way back weighs the directions that tell items apart more."""
 
         def powers(moment: Vectors, *exponents: float) -> list[Vectors]:
-            values, vectors = linalg.eigh(moment)
+            values, vectors = np.linalg.eigh(moment)
             values = np.maximum(values, 0) + max(values.mean(), 1e-12)
             return [(vectors * values**exponent) @ vectors.T for exponent in exponents]
 
