@@ -98,8 +98,9 @@ def fit(
         bound = "there is no bound" if needed.bound is None else f"the bound is {needed.bound:,}"
         cosine = interval(rigidity.cosine, ".3f")
         print(
-            f"\nA plain rotation reaches a cosine of {cosine}, and a free linear map "
-            f"{rigidity.linear_gain:+.3f}.\nFor an excess squared error of 0.01, it needs about "
+            f"\nA plain rotation reaches a cosine of {cosine}. A free linear map would change "
+            f"that by {rigidity.linear_gain:+z.3f}.\nFor an excess squared error of 0.01, the "
+            "rotation needs about "
             f"{needed.estimate:,} pairs ({bound}); it had {adapter.n_pairs_:,}."
         )
     print(
