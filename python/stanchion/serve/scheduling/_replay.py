@@ -42,22 +42,22 @@ class Replay:
         runs: For each seed and each way, its `mean_ttlt` and `p99_ttlt`.
         saved: The share of the direct mean that the gateway saves, over the seeds.
         p99_ratio: The gateway's p99 over the direct one.
-        oracle_saved: The forecast for a gateway that knew every answer's length.
         equal_answers: The share that the gateway's run has as the direct one does.
         equal_when_direct: The same for two direct runs, since batches change a server's rounding.
         capacity: In requests per second, with all slots busy.
+        oracle_saved: The forecast for a gateway that knew every answer's length.
     """
 
     runs: list[dict[str, Any]]
     saved: Estimate
     p99_ratio: Estimate
     forecast_saved: Estimate
-    oracle_saved: Estimate
     equal_answers: float
     equal_when_direct: float
     capacity: float
     slots: int
     requests: int
+    oracle_saved: Estimate
 
 
 def replay(
@@ -229,7 +229,7 @@ class _Race:
         saved, p99_ratio, forecast, oracle = map(mean_of_runs, ratios)
         same, usual = np.reshape(equal, (-1, 2)).mean(0).tolist()
         sizes = capacity, self._slots, count
-        return Replay(runs, saved, p99_ratio, forecast, oracle, same, usual, *sizes)
+        return Replay(runs, saved, p99_ratio, forecast, same, usual, *sizes, oracle)
 
     def _features(self, body: "Body") -> Any:
         demand = demand_of(body)
