@@ -133,7 +133,9 @@ class Proxy:
         )
         async with (
             aiohttp.ClientSession(
-                connector=self._connector(),
+                # A kept connection may close just as it is reused, as llama.cpp's do after a
+                # stream, and no POST can be sent twice.
+                connector=aiohttp.TCPConnector(limit=0, force_close=True),
                 timeout=aiohttp.ClientTimeout(connect=min(10, self.limits.timeout)),
                 cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies are not another's
             ) as self.session,
@@ -147,13 +149,6 @@ class Proxy:
                 )
             finally:
                 await runner.cleanup()
-
-    def _connector(self) -> aiohttp.TCPConnector:
-        """A kept connection may close just as it is reused, as llama.cpp's do after a stream, and
-        no POST can be sent twice. So one is kept only where it spares a TLS handshake."""
-        if self.upstream.startswith("https:"):
-            return aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        return aiohttp.TCPConnector(limit=0, force_close=True)
 
     async def _health(self, _: web.Request) -> web.Response:
         status, word = (503, "draining") if self._is_draining else (200, "ok")
