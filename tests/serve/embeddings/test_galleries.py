@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import faiss
@@ -44,6 +45,21 @@ def test_lengths_are_restored_and_saved(tmp_path):
     index = index_of(old[:300])
     adapter.to_faiss(index).add(new[300:])
     np.testing.assert_allclose(index.reconstruct_n(300, 300), old[300:], atol=0.05)
+
+
+@pytest.mark.parametrize("new_is_unit", [False, True])
+@pytest.mark.parametrize("kind", ["Flat", "HNSW16", "OPQ4,SQ8"])
+def test_an_index_that_was_read_back_is_not_mapped_twice(kind, new_is_unit):
+    old, new, queries = long_vectors(new_is_unit=new_is_unit)
+    adapter = Adapter().fit(new, old)
+    kept = adapter.to_faiss(index_of(old[:300], kind))
+    again = adapter.to_faiss(faiss.deserialize_index(faiss.serialize_index(kept)))
+    gc.collect()
+    for index in (kept, again):
+        index.add(new[300:])
+    stored = (faiss.downcast_index(index.index).reconstruct_n(0, 600) for index in (again, kept))
+    np.testing.assert_array_equal(*stored)
+    assert np.mean(again.search(queries, 1)[1][:, 0] == np.arange(600)) > 0.9
 
 
 def test_the_index_decides_on_lengths():

@@ -221,7 +221,8 @@ class Adapter(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def to_faiss(self, index: Any) -> Any:
         """A faiss index that takes new embeddings, and searches `index`, which holds old ones.
 
-        Its `add` puts them into `index` as documents. One read from a file is for queries only.
+        Its `add` puts them into `index` as documents. If you read it back from a file, pass it
+        through here again before you add to it.
         """
         from stanchion.serve.embeddings._faiss import adapted_index
 

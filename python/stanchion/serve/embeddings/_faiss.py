@@ -34,6 +34,7 @@ def adapted_index(
     fitted: Lengths | None,
     as_documents: Callable[[Any], Vectors],
 ) -> Any:
+    index = _unwrapped(index, matrix)
     if index.d != len(offset):
         raise ValueError(f"index must have the old model's width, {len(offset)}, got {index.d}")
     lengths, unit = _lengths_in(index, fitted), faiss.NormalizationTransform
@@ -49,6 +50,20 @@ def adapted_index(
         adapted.prepend_transform(transform)
     adapted._gallery, adapted._as_documents = index, lambda x: as_documents(x) * lengths(x)
     return adapted
+
+
+def _unwrapped(index: Any, matrix: Vectors) -> Any:
+    """The gallery of an index that has this map already, as one that was read from a file has."""
+    if isinstance(index, faiss.IndexPreTransform):
+        for step in map(index.chain.at, range(index.chain.size())):
+            step = faiss.downcast_VectorTransform(step)
+            if type(step) is faiss.LinearTransform and (step.d_in, step.d_out) == matrix.shape:
+                theirs, ours = faiss.vector_to_array(step.A), matrix.T.ravel()
+                if np.allclose(*(a / np.linalg.norm(a) for a in (theirs, ours)), atol=1e-6):
+                    gallery = faiss.downcast_index(index.index)
+                    gallery.referenced_objects = [index]  # which owns its memory
+                    return gallery
+    return index
 
 
 def _linear(matrix: Any, offset: Any) -> Any:
