@@ -257,6 +257,9 @@ def replay(
         str | None, Option(help="For the forecast. [default: fitted to the server]")
     ] = None,
     guard_seconds: Guard = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="A file for the finished passes, to go on from if it is cut off.")
+    ] = None,
     api_key_variable: ApiKeyVariable = "OPENAI_API_KEY",
     as_json: JsonFlag = False,
 ) -> None:
@@ -272,6 +275,7 @@ def replay(
         slots=slots,
         hardware=hardware,
         guard_seconds=guard_seconds,
+        checkpoint=checkpoint,
         api_key_variable=api_key_variable,
         progress=True,
     )

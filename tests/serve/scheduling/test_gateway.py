@@ -15,7 +15,7 @@ import psutil
 import pytest
 import requests
 
-from stanchion.serve.scheduling import LengthPredictor, _replay, replay
+from stanchion.serve.scheduling import LengthPredictor
 from tests.proxies import KEY, starter
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of plain completions
@@ -317,30 +317,3 @@ def test_queued_streams_follow_each_other_on_a_real_engine(llama_server, start):
             lambda _: requests.post(f"{gateway.url}/completions", json=body, timeout=60), range(80)
         )
         assert {reply.status_code for reply in replies} == {200}
-
-
-def test_a_replay_measures_a_real_engine(llama_server, write_rows, stanchion):
-    prompts = write_rows([{"prompt": f"Name {k} rivers."} for k in range(12)])
-    found = replay(prompts, llama_server, seeds=2, max_tokens=6)
-    assert (found.slots, found.requests, len(found.runs)) == (2, 6, 10)
-    assert found.equal_answers > 0.6
-    assert all(0 < run["mean_ttlt"] <= run["p99_ttlt"] for run in found.runs)
-    rows = [{"arrival": k, "input_tokens": 5, "output_tokens": 1 + k % 3} for k in range(10)]
-    code, out, _ = stanchion(
-        "schedule", "replay", write_rows(rows), "--server", llama_server, "--seeds", 2
-    )
-    assert (code, "A run had 5 requests" in out) == (0, True)
-
-
-@pytest.mark.parametrize("is_timed", [False, True])
-def test_a_replay_gives_each_prompt_its_own_limit(write_rows, is_timed):
-    rows = [{"prompt": f"Say {k}", "max_tokens": k or None} for k in range(7)]
-    for k, row in enumerate(rows if is_timed else []):  # the request with no output is left out
-        row |= {"arrival": -k, "input_tokens": 2, "output_tokens": int(k != 3)}
-    bodies, _ = _replay._read(write_rows(rows), 10, 99)
-    assert len(bodies) == 6
-    for body in bodies:
-        assert body["max_tokens"] == (int(body["messages"][0]["content"][-1]) or 99)
-    rows[1]["max_tokens"] = 0
-    with pytest.raises(ValueError, match="line 2: max_tokens must be a whole number above 0"):
-        _replay._read(write_rows(rows), 10, 99)

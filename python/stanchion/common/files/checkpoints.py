@@ -46,13 +46,5 @@ def read_states(path: Path, details: Mapping[str, Any]) -> list[Any]:
     return list(json.loads(details["state"], object_hook=unpack))
 
 
-def require_identity(path: Path, details: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    for part, value in identity.items():
-        if details[part] != value:
-            raise ValueError(
-                f"{path} is the checkpoint of another {part}; to begin anew, remove it"
-            )
-
-
 def shapes_of(model: torch.nn.Module) -> dict[str, list[int]]:
     return {key: list(getattr(value, "shape", ())) for key, value in model.state_dict().items()}

@@ -125,6 +125,14 @@ def load_state(
         raise ValueError(f"{path} is damaged or is not a saved {kind}: {error}") from None
 
 
+def require_identity(path: Path, details: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    for part, value in identity.items():
+        if details[part] != value:
+            raise ValueError(
+                f"{path} is the checkpoint of another {part}; to begin anew, remove it"
+            )
+
+
 def check_version(source: str | Path, version: object, newest_version: int) -> None:
     if not isinstance(version, int | float):
         raise ValueError(f"{source} must have a number as its format_version, got {version!r}")

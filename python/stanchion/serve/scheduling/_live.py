@@ -5,16 +5,18 @@ import copy
 import json
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 import numpy as np
 
 from stanchion._arrays import Floats
 from stanchion.common.events import DONE, Splitter, data_of
+from stanchion.common.files.stored import digest
 from stanchion.common.proxy import Limits
 from stanchion.serve.scheduling._gateway import Gateway
 from stanchion.serve.scheduling._histories import Histories
+from stanchion.serve.scheduling._passes import Answer
 from stanchion.serve.scheduling._predictor import LengthPredictor
 from stanchion.serve.scheduling._replies import Tally
 from stanchion.serve.scheduling._requests import as_list, count_in, field_of
@@ -23,14 +25,6 @@ from stanchion.serve.scheduling._upstreams import Upstreams
 
 Body = dict[str, Any]
 _SILENT_SECONDS = 3600
-
-
-class Answer(NamedTuple):
-    first_token: float  # seconds from its arrival
-    last_token: float
-    input_tokens: int
-    output_tokens: int
-    text: str
 
 
 class Client:
@@ -103,8 +97,8 @@ class Client:
         if not tally.has_ended or np.isinf(first):
             raise ValueError(f"{url} did not stream a whole answer")
         read = read or 1 + len(body["messages"][0]["content"]) // 4
-        written = (tally.outcome() or [1])[0]
-        return Answer(first - arrival, time.monotonic() - arrival, read, written, "".join(texts))
+        written, text_hash = (tally.outcome() or [1])[0], int(digest("".join(texts), 12), 16)
+        return Answer(first - arrival, time.monotonic() - arrival, read, written, text_hash)
 
 
 def new_session(key: str) -> aiohttp.ClientSession:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from stanchion._arrays import Floats
 from stanchion._options import check_integer, check_number
 from stanchion.common.extras import require_extra
 from stanchion.common.files.fields import Row, count_of, key_of, required, text_of
+from stanchion.common.files.stored import digest
 from stanchion.common.files.tables import parse_rows, read_table, require_no_total
 from stanchion.common.progress import track
 from stanchion.common.statistics import Estimate, mean_of_runs
 from stanchion.serve.scheduling._hardware import Hardware
+from stanchion.serve.scheduling._passes import Answer, Passes, kept_passes
 from stanchion.serve.scheduling._predictor import MAX_TOKENS, LengthPredictor
 from stanchion.serve.scheduling._requests import demand_of
 from stanchion.serve.scheduling._scheduler import Scheduler
@@ -27,7 +30,7 @@ from stanchion.serve.scheduling._simulation import simulate
 from stanchion.serve.scheduling._trace import TIME_COLUMNS, Trace
 
 if TYPE_CHECKING:
-    from stanchion.serve.scheduling._live import Answer, Body, Client
+    from stanchion.serve.scheduling._live import Body, Client
 
 WAYS = ("direct", "gateway", "direct, forecast", "gateway, forecast", "lengths known, forecast")
 _ALONE = 4  # requests that are timed on an idle server
@@ -72,6 +75,7 @@ def replay(
     slots: int | None = None,
     hardware: str | Path | Hardware | None = None,
     guard_seconds: float | None = None,
+    checkpoint: str | Path | None = None,
     api_key_variable: str = "OPENAI_API_KEY",
     progress: bool = False,
 ) -> Replay:
@@ -86,6 +90,7 @@ def replay(
             recorded lengths.
         slots: That the server runs at once. By default it is asked.
         hardware: For the forecast. By default it is fitted to the first requests' times.
+        checkpoint: A file for the finished passes, from which a run that was cut off goes on.
     """
     require_extra("serve")
     import aiohttp
@@ -104,10 +109,19 @@ def replay(
             client, width = Client(session, url), slots or await told_slots(session, url)
             if width is None:
                 raise ValueError(f"slots must be given, since {url} does not tell them")
-            name = model or await client.first_model()
+            name, width = model or await client.first_model(), check_integer("slots", width, 1)
+            identity = {
+                "server": url,
+                "model": name,
+                "number of slots": width,
+                "set of requests": digest([bodies, times]),
+                "load": share,
+                "guard": digest(guard_seconds and float(guard_seconds)),
+            }
             named = [body | {"model": name} for body in bodies]
-            race = _Race(client, named, check_integer("slots", width, 1), guard_seconds)
-            return await race.run(times, share, count, known or None, progress)
+            with kept_passes(checkpoint, identity) as passes:
+                race = _Race(client, passes, named, width, guard_seconds)
+                return await race.run(times, share, count, known or None, progress)
 
     try:
         return asyncio.run(run())
@@ -156,9 +170,14 @@ def _read(path: Path, most: int, max_tokens: int) -> tuple[list["Body"], Floats 
 
 class _Race:
     def __init__(
-        self, client: "Client", bodies: list["Body"], slots: int, guard: float | None
+        self,
+        client: "Client",
+        passes: Passes,
+        bodies: list["Body"],
+        slots: int,
+        guard: float | None,
     ) -> None:
-        self._client, self._slots, self._guard = client, slots, guard
+        self._client, self._passes, self._slots, self._guard = client, passes, slots, guard
         self._taught, self._timed = bodies[: len(bodies) // 2], bodies[len(bodies) // 2 :]
         self._history, self._is_forced = LengthPredictor(), "ignore_eos" in bodies[0]
         self._simulated = LengthPredictor()  # which learns cut lengths, as a trace has no limits
@@ -171,19 +190,19 @@ class _Race:
         hardware: Hardware | None,
         progress: bool,
     ) -> Replay:
-        client, timed, count = self._client, self._timed, len(self._timed)
-        stages = iter(track(range(2 + 2 * seeds), "Runs", unit="run", progress=progress))
+        once, timed, count = self._passes.once, self._timed, len(self._timed)
+        stages = iter(track(range(2 + seeds), "Stages", unit="stage", progress=progress))
         next(stages)
-        alone = await client.in_turn(self._taught[:_ALONE], 1)
-        taught = alone + await client.in_turn(self._taught[_ALONE:], self._slots)
+        taught = await once("taught", self._send_lessons)
         for body, answer in zip(self._taught, taught, strict=True):
             is_cut = not self._is_forced and answer.output_tokens >= body["max_tokens"]
             self._history.learn(self._features(body), answer.output_tokens, truncated=is_cut)
             self._simulated.learn(self._features(body), answer.output_tokens)
         next(stages)
-        first = await client.in_turn(timed, self._slots)
+        first = await once("first", partial(self._client.in_turn, timed, self._slots))
         capacity = self._slots * count / sum(answer.last_token for answer in first)
-        hardware = replace(hardware or _fitted(alone, first, self._slots), slots=self._slots)
+        hardware = hardware or _fitted(taught[:_ALONE], first, self._slots)
+        hardware = replace(hardware, slots=self._slots)
         runs, equal = list[dict[str, Any]](), []
         for seed in range(seeds):
             rng = np.random.default_rng(seed)
@@ -191,26 +210,12 @@ class _Race:
             moments = np.sort(rng.random(count)) if times is None else times
             arrivals = (moments - moments[0]) / np.ptp(moments) * (count - 1) / (load * capacity)
             bodies, before = [timed[k] for k in order], [first[k] for k in order]
-            scheduler = Scheduler(guard_seconds=self._guard)
-            for answer in taught:
-                scheduler._guard.observe(answer.last_token)
-            sends = {
-                "direct": partial(client.at_times, bodies, arrivals),
-                "gateway": partial(
-                    client.through_gateway, bodies, arrivals, self._slots, self._history, scheduler
-                ),
-            }
-            found = {}
-            for way in WAYS[:2][:: -1 if seed % 2 else 1]:
-                next(stages)
-                found[way] = await sends[way]()
-            for others in (found["gateway"], before):
-                equal.append(
-                    np.mean(
-                        [a.text == b.text for a, b in zip(found["direct"], others, strict=True)]
-                    )
-                )
-            ttlts = [[answer.last_token for answer in found[way]] for way in WAYS[:2]]
+            next(stages)
+            send = partial(self._send_both_ways, bodies, arrivals, taught, seed)
+            both = await once(f"seed {seed}", send)
+            direct, through = both[:count], both[count:]
+            equal += [_share_equal(direct, others) for others in (through, before)]
+            ttlts = [[answer.last_token for answer in found] for found in (direct, through)]
             ttlts += self._forecast(bodies, arrivals, before, hardware)
             runs += [
                 {
@@ -231,6 +236,24 @@ class _Race:
         sizes = capacity, self._slots, count
         return Replay(runs, saved, p99_ratio, forecast, same, usual, *sizes, oracle)
 
+    async def _send_lessons(self) -> list[Answer]:
+        alone = await self._client.in_turn(self._taught[:_ALONE], 1)
+        return alone + await self._client.in_turn(self._taught[_ALONE:], self._slots)
+
+    async def _send_both_ways(
+        self, bodies: Sequence["Body"], arrivals: Floats, taught: Sequence[Answer], seed: int
+    ) -> list[Answer]:
+        """The direct answers, and then the gateway's. Only passes in a row can be compared."""
+        scheduler = Scheduler(guard_seconds=self._guard)
+        for answer in taught:
+            scheduler._guard.observe(answer.last_token)
+        direct = partial(self._client.at_times, bodies, arrivals)
+        through = partial(
+            self._client.through_gateway, bodies, arrivals, self._slots, self._history, scheduler
+        )
+        found = {send: await send() for send in [direct, through][:: -1 if seed % 2 else 1]}
+        return found[direct] + found[through]
+
     def _features(self, body: "Body") -> Any:
         demand = demand_of(body)
         limit = None if self._is_forced else demand.max_tokens
@@ -242,7 +265,7 @@ class _Race:
         self,
         bodies: Sequence["Body"],
         arrivals: Floats,
-        known: Sequence["Answer"],
+        known: Sequence[Answer],
         hardware: Hardware,
     ) -> list[Any]:
         """From the lengths of the first run alone."""
@@ -252,12 +275,16 @@ class _Race:
         return [run(policy="fcfs").ttlt, ours.ttlt, run(policy="oracle").ttlt]
 
 
-def _as_trace(answers: Sequence["Answer"], arrivals: Floats, prompts: Any = None) -> Trace:
+def _share_equal(answers: Sequence[Answer], others: Sequence[Answer]) -> float:
+    return fmean(a.text_hash == b.text_hash for a, b in zip(answers, others, strict=True))
+
+
+def _as_trace(answers: Sequence[Answer], arrivals: Floats, prompts: Any = None) -> Trace:
     inputs, outputs = np.transpose([(a.input_tokens, a.output_tokens) for a in answers])
     return Trace(arrivals, inputs, outputs, prompts=prompts)
 
 
-def _fitted(alone: Sequence["Answer"], busy: Sequence["Answer"], slots: int) -> Hardware:
+def _fitted(alone: Sequence[Answer], busy: Sequence[Answer], slots: int) -> Hardware:
     """Steps as on the idle server, and dearer by the batch until the busy one's pace is met."""
     waits, ends, read, written = np.sum([answer[:4] for answer in alone], 0)
     step, prefill = max((ends - waits) / max(written - len(alone), 1), 1e-6), waits / read

@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import Subset, TensorDataset
 
 from stanchion.common.disjoint import digest_of
-from stanchion.common.files.checkpoints import read_states, require_identity, save_states, shapes_of
-from stanchion.common.files.stored import digest, load_state
+from stanchion.common.files.checkpoints import read_states, save_states, shapes_of
+from stanchion.common.files.stored import digest, load_state, require_identity
 from stanchion.train.epidemic._node import Node
 from stanchion.train.epidemic._plan import Plan
 

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from stanchion._options import check_integer, check_number
-from stanchion.common.files.checkpoints import read_states, require_identity, save_states, shapes_of
+from stanchion.common.files.checkpoints import read_states, save_states, shapes_of
 from stanchion.common.files.locks import write_lock
-from stanchion.common.files.stored import load_state
+from stanchion.common.files.stored import load_state, require_identity
 from stanchion.common.progress import track
 from stanchion.common.training import seeded, shuffled_batches
 from stanchion.train.robust_flow._loss import RobustLoss
