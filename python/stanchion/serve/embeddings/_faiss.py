@@ -54,16 +54,21 @@ def adapted_index(
 
 def _unwrapped(index: Any, matrix: Vectors) -> Any:
     """The gallery of an index that has this map already, as one that was read from a file has."""
-    if isinstance(index, faiss.IndexPreTransform):
-        for step in map(index.chain.at, range(index.chain.size())):
-            step = faiss.downcast_VectorTransform(step)
-            if type(step) is faiss.LinearTransform and (step.d_in, step.d_out) == matrix.shape:
-                theirs, ours = faiss.vector_to_array(step.A), matrix.T.ravel()
-                if np.allclose(*(a / np.linalg.norm(a) for a in (theirs, ours)), atol=1e-6):
-                    gallery = faiss.downcast_index(index.index)
-                    gallery.referenced_objects = [index]  # which owns its memory
-                    return gallery
-    return index
+    if not isinstance(index, faiss.IndexPreTransform):
+        return index
+    steps = map(index.chain.at, range(index.chain.size()))
+    if not any(_is_multiple(faiss.downcast_VectorTransform(step), matrix) for step in steps):
+        return index
+    gallery: Any = faiss.downcast_index(index.index)
+    gallery.referenced_objects = [index]  # which owns its memory
+    return gallery
+
+
+def _is_multiple(step: Any, matrix: Vectors) -> bool:
+    if type(step) is not faiss.LinearTransform or (step.d_in, step.d_out) != matrix.shape:
+        return False
+    theirs, ours = (a / np.linalg.norm(a) for a in (faiss.vector_to_array(step.A), matrix.T))
+    return bool(np.allclose(theirs, ours.ravel(), atol=1e-6))
 
 
 def _linear(matrix: Any, offset: Any) -> Any:
