@@ -1,4 +1,5 @@
 import asyncio
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from stanchion.serve.scheduling import _replay, replay
 from stanchion.serve.scheduling._live import Client
 from stanchion.serve.scheduling._passes import Passes
+from stanchion.serve.scheduling._replies import Tally
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -66,6 +68,25 @@ def test_a_replay_that_is_cut_off_goes_on(llama_server, write_rows, tmp_path, mo
     assert [run["mean_ttlt"] for run in found.runs if "," not in run["way"]] == pytest.approx(
         [sum(answer.last_token for answer in each) / 6 for each in passes]
     )
+
+
+def test_no_pass_finds_its_prompts_in_the_servers_cache(llama_server, write_rows, monkeypatch):
+    counts = []
+
+    def read_event(tally, event, read=Tally.read_event):
+        counts.extend(map(int, re.findall(rb'"cache_n":(\d+)', event)))
+        read(tally, event)
+
+    monkeypatch.setattr(Tally, "read_event", read_event)
+    prompts = write_rows([{"prompt": f"Name {k} lakes."} for k in range(4)])
+    replay(prompts, llama_server, seeds=2, max_tokens=2)
+    assert set(counts) == {0}
+
+
+def test_a_server_that_refuses_unknown_fields_is_measured(real_server, write_rows):
+    url, model = real_server
+    prompts = write_rows([{"prompt": f"Name {k} lakes."} for k in range(4)])
+    assert replay(prompts, url, model=model, slots=1, seeds=2, max_tokens=2).equal_answers == 1
 
 
 def test_a_checkpoint_of_version_1_opens():

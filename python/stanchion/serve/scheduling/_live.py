@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import secrets
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +30,7 @@ _SILENT_SECONDS = 3600
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url
+        self._session, self._url, self._skips_cache = session, url, False
 
     async def first_model(self) -> str:
         async with self._session.get(f"{self._url}/v1/models", allow_redirects=False) as reply:
@@ -37,6 +38,18 @@ class Client:
         if not isinstance(name := field_of(next(iter(as_list(listed)), None), "id"), str):
             raise ValueError(f"{self._url} lists no model (status {reply.status}); name one")
         return name
+
+    async def skip_cache(self, model: str) -> None:
+        """A server that kept the prompts of one pass would serve the next faster than it was
+        measured to. Some servers refuse the fields that prevent this."""
+        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        url, body = f"{self._url}/v1/chat/completions", body | _cache_fields()
+        async with self._session.post(url, json=body, allow_redirects=False) as reply:
+            self._skips_cache = reply.status not in (400, 422)
+
+    def _for_one_pass(self, bodies: Sequence[Body]) -> list[Body]:
+        fields = _cache_fields() if self._skips_cache else {}
+        return [body | fields for body in bodies]
 
     async def in_turn(self, bodies: Sequence[Body], at_once: int) -> list[Answer]:
         """Each is timed from when it is sent."""
@@ -46,13 +59,14 @@ class Client:
             async with room:
                 return await self._ask(body, time.monotonic())
 
-        return await asyncio.gather(*map(ask, bodies))
+        return await asyncio.gather(*map(ask, self._for_one_pass(bodies)))
 
     async def at_times(self, bodies: Sequence[Body], arrivals: Floats) -> list[Answer]:
         async def ask(body: Body, due: float) -> Answer:
             await asyncio.sleep(due - time.monotonic())
             return await self._ask(body, due)
 
+        bodies = self._for_one_pass(bodies)
         return await asyncio.gather(*map(ask, bodies, (time.monotonic() + arrivals).tolist()))
 
     async def through_gateway(
@@ -76,7 +90,8 @@ class Client:
         )
         gateway.reads_limits = "ignore_eos" not in bodies[0]  # or it would know every length
         async with gateway.listening("127.0.0.1", 0) as url:
-            return await Client(self._session, url.removesuffix("/v1")).at_times(bodies, arrivals)
+            client = Client(self._session, url.removesuffix("/v1"))
+            return await client.at_times(self._for_one_pass(bodies), arrivals)
 
     async def _ask(self, body: Body, arrival: float) -> Answer:
         tally, splitter, texts, first, read = Tally(), Splitter(), list[str](), np.inf, None
@@ -99,6 +114,11 @@ class Client:
         read = read or 1 + len(body["messages"][0]["content"]) // 4
         written, text_hash = (tally.outcome() or [1])[0], int(digest("".join(texts), 12), 16)
         return Answer(first - arrival, time.monotonic() - arrival, read, written, text_hash)
+
+
+def _cache_fields() -> Body:
+    """The first is llama.cpp's, and the second vLLM's and SGLang's."""
+    return {"cache_prompt": False, "cache_salt": secrets.token_hex(16)}
 
 
 def new_session(key: str) -> aiohttp.ClientSession:

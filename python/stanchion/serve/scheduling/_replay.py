@@ -120,6 +120,7 @@ def replay(
             }
             named = [body | {"model": name} for body in bodies]
             with kept_passes(checkpoint, identity) as passes:
+                await client.skip_cache(name)
                 race = _Race(client, passes, named, width, guard_seconds)
                 return await race.run(times, share, count, known or None, progress)
 
